@@ -1,0 +1,7 @@
+"""Deep Gradient Compression for Horovod. Importing this module loads no framework."""
+
+from hvd_dgc.compressor import DGC
+from hvd_dgc.errors import ExchangeError
+from hvd_dgc.version import __version__
+
+__all__ = ["DGC", "ExchangeError", "__version__"]

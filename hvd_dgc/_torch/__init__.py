@@ -1,0 +1,1 @@
+"""Everything for torch that does not need Horovod."""

@@ -1,0 +1,51 @@
+"""What the torch optimizer needs of a transport, and the count of what it hands over."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hvd_dgc.exchange import Pending
+
+
+class TorchCommunicator(ABC):
+    """Collectives on contiguous tensors."""
+
+    bytes_sent = 0
+
+    @property
+    @abstractmethod
+    def rank(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def size(self) -> int: ...
+
+    def allgather(self, array: Tensor, name: str) -> Pending:
+        """Joins one-dimensional tensors in rank order."""
+        self.bytes_sent += array.nbytes
+        return self._allgather(array, name)
+
+    def allreduce(self, array: Tensor, name: str, *, mean: bool = False) -> Pending:
+        """Overwrites `array` with the sum or the mean."""
+        # Neither Horovod nor Gloo can add bfloat16.
+        wide = array.float() if array.dtype is torch.bfloat16 else array
+        self.bytes_sent += wide.nbytes
+        wait = self._allreduce(wide, name, mean)
+        return lambda: array.copy_(wait())
+
+    def allgather_bytes(self, data: bytes, name: str, device: torch.device) -> bytes:
+        """Joins the ranks' bytes, which may differ in length."""
+        array = torch.frombuffer(bytearray(data), dtype=torch.uint8).to(device)
+        return bytes(self.allgather(array, name)().cpu().numpy())
+
+    @abstractmethod
+    def broadcast_state(self, state: Any, root_rank: int) -> Any:
+        """The root's nested containers of tensors, or None on the root itself."""
+
+    @abstractmethod
+    def _allgather(self, array: Tensor, name: str) -> Pending: ...
+
+    @abstractmethod
+    def _allreduce(self, array: Tensor, name: str, mean: bool) -> Pending: ...

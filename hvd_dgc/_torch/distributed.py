@@ -1,0 +1,199 @@
+"""The optimizer that `compression=DGC(...)` gives."""
+
+import inspect
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+from torch.optim import SGD, Optimizer
+
+from hvd_dgc import checks, exclusion
+from hvd_dgc._torch import state_dicts
+from hvd_dgc._torch.binding import Binding, named_parameters_of, parameters_of
+from hvd_dgc._torch.communicator import TorchCommunicator
+from hvd_dgc._torch.methods import Method, Sgd
+from hvd_dgc._torch.optimizer import FusedOptimizer
+from hvd_dgc._torch.window import Window
+from hvd_dgc.engine import AUDIT_PERIOD, Stats
+from hvd_dgc.errors import ExchangeError, MalformedPayloadError
+from hvd_dgc.options import Options
+
+
+class DGCOptimizer(FusedOptimizer):
+    """Trains with Deep Gradient Compression, by the settings of the optimizer that it wraps.
+
+    The two share their parameter groups and state, so a scheduler may hold either.
+    """
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        options: Options,
+        communicator: TorchCommunicator,
+        named_parameters: Iterable[tuple[str, Tensor]] | None = None,
+        *,
+        backward_passes_per_step: int = 1,
+        sums: bool = False,
+    ) -> None:
+        self._method = _method_of(optimizer)
+        super().__init__(optimizer.param_groups, optimizer.defaults)
+        self.param_groups = optimizer.param_groups
+        self._wrapped = optimizer
+        self._options = options
+        self._communicator = communicator
+        self._names = _names_of(optimizer, named_parameters, options)
+        self._window = Window(self._bind, communicator, 1, sums)
+        self.set_backward_passes_per_step(backward_passes_per_step)
+        self._saw_scaler = False
+        self._steps_since_start = 0
+
+        self.load_state_dict(optimizer.state_dict())
+        optimizer.state = self.state
+        binding = self._bind()
+        binding.engine.announce(options, communicator.rank)
+        plan = binding.engine.plan(binding.step)
+        self._stats = Stats(binding.step, plan.sparsity, 0, 0, plan.collective)
+
+    def stats(self) -> Stats:
+        """The sparsity and traffic of this rank's last step."""
+        return replace(self._stats, step=self._bind().step)
+
+    def synchronize(self) -> None:
+        """Prepares `.grad` for unscaling and clipping.
+
+        Before a dense step it then holds the aggregate. Before a sparse step it holds this rank's
+        gradient, scaled to the estimated norm of the aggregate.
+        """
+        binding = self._bind()
+        self._window.settle(binding)
+        self._window.present(binding)
+
+    @contextmanager
+    def skip_synchronize(self) -> Iterator[None]:
+        """Horovod's way to avoid a second allreduce in `step`. Here `step` never makes one."""
+        yield
+
+    @property
+    def backward_passes_per_step(self) -> int:
+        return self._window.passes_per_step
+
+    def set_backward_passes_per_step(self, passes: int) -> None:
+        self._window.passes_per_step = checks.whole_number(
+            "backward_passes_per_step", passes, least=1
+        )
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self._window.open()
+        super().zero_grad(set_to_none)
+
+    def add_param_group(self, param_group: dict[str, object]) -> None:
+        # While the base class is being set up, the groups are the wrapped optimizer's own.
+        if hasattr(self, "_wrapped"):
+            self._wrapped.add_param_group(param_group)
+        else:
+            super().add_param_group(param_group)
+
+    def broadcast_state(self, root_rank: int) -> None:
+        """Gives all ranks the root's settings, position and replicated state, but no residual."""
+        own = self.state_dict()
+        extra = own[state_dicts.KEY]
+        public = {**own, state_dicts.KEY: {**extra, "local": {}}} if extra["diverged"] else own
+        if (received := self._communicator.broadcast_state(public, root_rank)) is not None:
+            in_step = state_dicts.steps_taken(received) == state_dicts.steps_taken(own)
+            if in_step and received[state_dicts.KEY]["diverged"]:
+                received[state_dicts.KEY] = extra
+            self.load_state_dict(received)
+        # Workers may have joined, and all must now expect the same collectives.
+        self._window.handshake.forget()
+        self._window.expects_scaler, self._steps_since_start = True, 0
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """GradScaler asks this just before it decides whether to call `step`."""
+        self._saw_scaler = self._window.expects_scaler = True
+        self._window.settle(self._bind())
+        return False
+
+    @property
+    def _rank(self) -> int:
+        return self._communicator.rank
+
+    @property
+    def _workers(self) -> int:
+        return self._communicator.size
+
+    def _bind(self) -> Binding:
+        binding = super()._bind()
+        self._window.watch(binding)
+        return binding
+
+    @torch.compiler.disable
+    def _take_step(self) -> None:
+        binding, window = self._bind(), self._window
+        window.settle(binding)
+        if not (self._saw_scaler and window.overflowed):
+            self._exchange_and_update(binding)
+        window.open()
+        window.expects_scaler = self._saw_scaler
+        self._wrapped._opt_called = True  # type: ignore[attr-defined]  # for its schedulers
+
+    def _exchange_and_update(self, binding: Binding) -> None:
+        engine, kernels, step = binding.engine, binding.kernels, binding.step
+        presented = self._window.presented
+        audit = self._steps_since_start < 2 or step % AUDIT_PERIOD == 0
+        kernels.load(
+            binding.gradients(),
+            binding.settings(),
+            step=step,
+            gain=1.0 if presented else self._window.gain,
+            shrunk=presented and not kernels.plan.averaged,
+            clip_norm=engine.clip_norm,
+            audit=audit,
+        )
+        try:
+            engine.step(kernels.plan, kernels, self._communicator)
+            if audit:
+                kernels.raise_device_fault()
+        except MalformedPayloadError:
+            raise  # the other ranks may have received it whole, and would not answer
+        except ExchangeError as error:
+            raise self._window.handshake.explain(binding, str(error)) from None
+        binding.step = step + 1
+        self._steps_since_start += 1
+        plan = kernels.plan
+        sent, self._communicator.bytes_sent = self._communicator.bytes_sent, 0
+        self._stats = Stats(step + 1, plan.sparsity, sent, plan.dense_bytes, plan.collective)
+
+
+def _method_of(optimizer: Optimizer) -> Method:
+    # The kernels take the step, so a subclass's own `step` would be skipped in silence.
+    if inspect.unwrap(type(optimizer).step) is inspect.unwrap(SGD.step):
+        return Sgd()
+    kind = f"{type(optimizer).__module__}.{type(optimizer).__qualname__}"
+    raise TypeError(f"DGC works with torch.optim.SGD, not with the step of {kind}.")
+
+
+def _names_of(
+    optimizer: Optimizer, named_parameters: Iterable[tuple[str, Tensor]] | None, options: Options
+) -> dict[Tensor, str]:
+    named = list(named_parameters or ())
+    if not all(isinstance(pair, tuple) for pair in named):
+        raise ValueError(
+            "named_parameters must hold (name, parameter), as model.named_parameters()"
+        )
+    if repeated := [
+        name for name, count in Counter(name for name, _ in named).items() if count > 1
+    ]:
+        raise ValueError(f"named_parameters repeats the names {repeated}")
+    names = {parameter: name for name, parameter in reversed(named)}
+    if named_parameters is not None and any(p not in names for p in parameters_of(optimizer)):
+        raise ValueError("named_parameters leaves out some of the optimizer's parameters")
+    if options.exclude and not callable(options.exclude):
+        if not names and "param_names" not in optimizer.param_groups[0]:
+            raise ValueError("exclude matches names, so pass named_parameters too")
+        own_names = [name for name, _ in named_parameters_of(optimizer, names)]
+        exclusion.warn_of_idle_patterns(options.exclude, own_names + list(names.values()))
+    return names

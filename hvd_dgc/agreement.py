@@ -1,0 +1,18 @@
+"""Names the difference between ranks that should be doing the same thing."""
+
+import json
+from collections.abc import Mapping
+
+
+def encode(facts: Mapping[str, str]) -> bytes:
+    """One line, so that the concatenation of all ranks' can be split again."""
+    return json.dumps(facts).encode() + b"\n"
+
+
+def first_difference(gathered: bytes) -> str | None:
+    ours, *others = map(json.loads, gathered.splitlines())
+    for subject, fact in ours.items():
+        for rank, theirs in enumerate(others, start=1):
+            if theirs.get(subject) != fact:
+                return f"{subject} is {fact} on rank 0, but {theirs.get(subject)} on rank {rank}"
+    return None

@@ -1,0 +1,132 @@
+"""One model's training under one rule: its plans, its state table and its step."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any, Protocol
+
+from hvd_dgc import exclusion
+from hvd_dgc.exchange import Communicator, Message, exchange
+from hvd_dgc.options import Options
+from hvd_dgc.plan import Plan, TensorSpec, fingerprint, make_plan
+from hvd_dgc.rules import Rule
+from hvd_dgc.schedule import DENSE
+from hvd_dgc.state import Slot, slots_of
+from hvd_dgc.version import __version__
+
+AUDIT_PERIOD = 256  # steps between comparisons of the ranks' weights
+
+_log = logging.getLogger("hvd_dgc")
+
+
+class Kernels(Protocol):
+    """The kernels, bound by a front end to one plan and to this step's tensors."""
+
+    def compress(self) -> Message: ...
+
+    def apply(self, received: Message | None) -> None: ...
+
+
+@dataclass(frozen=True)
+class Stats:
+    """This rank's last step. `step` is the number of steps taken."""
+
+    step: int
+    sparsity: float
+    bytes_sent: int
+    dense_bytes: int
+    collective: str
+
+    @property
+    def ratio(self) -> float:
+        """How many times fewer bytes were sent than without compression."""
+        return self.dense_bytes / self.bytes_sent if self.bytes_sent else 1.0
+
+
+class Engine:
+    """Without options, or with one worker, every step is dense and no message is sent."""
+
+    def __init__(
+        self,
+        rule: Rule,
+        parameters: Sequence[tuple[TensorSpec, Any]],
+        options: Options | None = None,
+        workers: int = 1,
+    ) -> None:
+        self.rule = rule
+        self.workers = workers
+        self.clip_norm = (options and options.clip_norm) or 0.0
+        self.schedule = options.schedule(rule) if options and workers > 1 else DENSE
+        self._options = options if any(self.schedule.sparsities) else None
+        self.tensors = classify(parameters, self._options)
+        self.slots = [slots_of(rule, tensor) for tensor in self.tensors]
+        self.channel = f"dgc.{fingerprint([(t.shape, t.dtype) for t in self.tensors]) % 2**32:x}"
+        # Planning every stage now refuses a job that is too large before it starts.
+        self.plans = {
+            sparsity: make_plan(rule, self.tensors, sparsity, workers, averaged=not sparsity)
+            for _, sparsity in self.schedule.stages
+        }
+
+    def plan(self, step: int) -> Plan:
+        return self.plans[self.schedule.sparsity(step)]
+
+    def slots_for(self, tensor: TensorSpec, value: Any) -> list[Slot]:
+        """The state table's entry for any parameter, such as one that is frozen at present."""
+        return slots_of(self.rule, *classify([(tensor, value)], self._options))
+
+    def has_diverged(self, steps_taken: int) -> bool:
+        """Whether the slots of local scope differ between ranks."""
+        return steps_taken > 0 and not self.plan(steps_taken - 1).averaged
+
+    def step(self, plan: Plan, kernels: Kernels, communicator: Communicator | None) -> None:
+        """Straight-line calls that never look at a value, so TensorFlow can trace them."""
+        if communicator is None or self.workers == 1:
+            kernels.apply(None)
+        else:
+            kernels.apply(exchange(kernels.compress(), plan, communicator, self.channel))
+
+    def description(self) -> dict[str, str]:
+        """What all ranks must agree on."""
+        facts = {
+            "the hvd-dgc version": __version__,
+            "the optimizer": self.rule.name,
+            "the sparsity schedule": str(self.schedule),
+            "clip_norm": str(self.clip_norm),
+            "the number of trainable parameters": str(len(self.tensors)),
+        }
+        for index, t in enumerate(self.tensors):
+            facts[f"parameter {index}"] = (
+                f"{t.name} ({t.dtype.name}{list(t.shape)}, "
+                f"{'sparse' if t.compressed else 'dense by min_size or exclude'}, "
+                f"quantize={t.rounded})"
+            )
+        return facts
+
+    def announce(self, options: Options, rank: int) -> None:
+        if self.workers == 1:
+            _say_once(logging.WARNING, "DGC has one worker, so training is dense.")
+        elif options.sparsity is None and rank == 0:
+            _say_once(logging.INFO, f"DGC's sparsity for {self.rule.name} is {self.schedule}.")
+
+
+def classify(
+    parameters: Sequence[tuple[TensorSpec, Any]], options: Options | None
+) -> tuple[TensorSpec, ...]:
+    """Marks what the options let sparse steps do to each tensor."""
+    if options is None:
+        return tuple(tensor for tensor, _ in parameters)
+    excluded = exclusion.excluded(options.exclude, [(t.name, value) for t, value in parameters])
+    return tuple(
+        replace(
+            tensor,
+            compressed=tensor.size >= max(options.min_size, 1) and not is_excluded,
+            rounded=options.quantize and not is_excluded,
+        )
+        for (tensor, _), is_excluded in zip(parameters, excluded, strict=True)
+    )
+
+
+@cache
+def _say_once(level: int, message: str) -> None:
+    _log.log(level, message)

@@ -1,0 +1,169 @@
+// From all ranks' payloads to new weights.
+#pragma once
+
+#include <algorithm>
+
+#include "workspace.h"
+
+namespace dgc::cpu {
+
+inline int check_payloads(const dgc_call& call) {
+  if (int status = check_headers(call)) return status;
+  std::atomic<bool> sound = true;
+  for_tiles(call, [&](int64_t index, int64_t tile) {
+    const dgc_row& row = rows_of(call.plan)[index];
+    for (int64_t rank = 0; has_indices(row) && rank < call.ranks; ++rank)
+      if (!tile_is_sound(Payload(call, rank), row, tile)) sound = false;
+  });
+  return sound ? DGC_OK : DGC_MALFORMED;
+}
+
+// Adds up the ranks' entries of one tile in rank order, and touches no other weight.
+template <class T, class S>
+void descend_at_entries(const dgc_call& call, const Tensor<T>& tensor, S rate, int64_t tile) {
+  const dgc_row row = tensor.row;
+  int64_t first = tile * DGC_TILE;
+  auto for_entries = [&](auto visit) {
+    for (int64_t rank = 0; rank < call.ranks; ++rank) {
+      Payload payload(call, rank);
+      const uint16_t* indices = payload.indices(row);
+      int64_t end = payload.starts(row)[tile + 1];
+      for (int64_t entry = payload.starts(row)[tile]; entry < end; ++entry)
+        visit(indices[entry], payload, entry);
+    }
+  };
+  S sums[DGC_TILE], ranks = call.ranks;
+  for_entries([&](int i, Payload, int64_t) {
+    sums[i] = 0;
+    __builtin_prefetch(tensor.weights + first + i, 1);
+    if constexpr (has_master<T>) __builtin_prefetch(tensor.master + first + i, 1);
+  });
+  for_entries(
+      [&](int i, Payload payload, int64_t entry) { sums[i] += payload.value<S>(row, entry); });
+  for_entries([&](int i, Payload, int64_t) {
+    tensor.set_weight(first + i, descend(tensor.weight(first + i), sums[i], ranks, rate));
+    sums[i] = 0;  // another rank may have chosen the same index
+  });
+}
+
+template <class T, class S>
+void descend_everywhere(const dgc_call& call, const Tensor<T> tensor, S rate, int64_t tile) {
+  const S* sums = sums_of<S>(call, tensor.row);
+  S ranks = call.ranks;
+  for_groups(tensor.row, tile, [&](int64_t first, int count) {
+#pragma GCC ivdep
+    for (int64_t i = first; i < first + count; ++i)
+      tensor.set_weight(i, descend(tensor.weight(i), sums[i], ranks, rate));
+  });
+}
+
+// The ranks' mean gradient for one tile of a dense tensor that went through the exchange.
+template <class S>
+void receive(const dgc_call& call, const dgc_row row, int64_t tile, S* __restrict mean) {
+  int64_t first = tile * DGC_TILE, count = least<int64_t>(DGC_TILE, row.size - first);
+  if (row.route == DGC_SUMMED) {
+    std::copy_n(sums_of<S>(call, row) + first, count, mean);
+  } else {
+    std::fill_n(mean, count, S(0));
+    for (int64_t rank = 0; rank < call.ranks; ++rank) {
+      Payload payload(call, rank);
+      for (int64_t i = 0; i < count; ++i) mean[i] += payload.value<S>(row, first + i);
+    }
+  }
+  S ranks = call.ranks;
+  for (int64_t i = 0; i < count; ++i) mean[i] /= ranks;
+}
+
+// A dense step on one tile, given that tile of the gradient. A trial stores nothing but the norms
+// that the trust ratio needs.
+template <bool trial, class T, class S, bool adam, class G>
+void update(const Tensor<T> tensor, const Step<S, adam> step, const G* gradient, int64_t tile,
+            Partial& partial) {
+  Stream momentum(tensor.momentum);
+  Lanes<S> weight_squares, squares;
+  for_groups(tensor.row, tile, [&](int64_t first, int count) {
+    const G* g = prefetched(gradient + first % DGC_TILE);
+    const S* u = trial && !adam ? nullptr : momentum.in(first);
+    S *new_u = momentum.out(first), *s = adam ? prefetched(tensor.variance + first) : nullptr;
+    prefetched(tensor.weights + first);
+#pragma GCC ivdep
+    for (int j = 0; j < count; ++j) {
+      S w = tensor.weight(first + j);
+      Element<S> x{widen(g[j]), w, trial && !adam ? 0 : u[j], adam ? s[j] : 0, 0};
+      S direction = step.update(x);
+      if constexpr (trial) {
+        weight_squares.at[j] += w * w;
+        squares.at[j] += direction * direction;
+      } else {
+        tensor.set_weight(first + j, x.w);
+        new_u[j] = x.u;
+        if constexpr (adam) s[j] = x.s;
+      }
+    }
+  });
+  if constexpr (trial) {
+    partial.weight_squares = weight_squares.total();
+    partial.squares = squares.total();
+  }
+}
+
+template <bool trial, class T, class S = State<T>>
+void step_dense(const dgc_call& call, const Tensor<T>& tensor, double gain, int64_t tile,
+                const RowSpace& space) {
+  auto step_with = [&](const auto* gradient, double scale) {
+    with_step(call, tensor, scale, trial ? 1 : space.trust, [&](auto step) {
+      update<trial>(tensor, step, gradient, tile, space.partials[tile]);
+    });
+  };
+  if (tensor.row.route == DGC_AVERAGED)
+    return step_with(tensor.gradient + tile * DGC_TILE, gain * tensor.settings.gradient_scale);
+  S mean[DGC_TILE];
+  receive(call, tensor.row, tile, mean);
+  step_with(mean, 1);
+}
+
+inline int apply(const dgc_call& call) {
+  const dgc_plan& plan = *call.plan;
+  if (int status = call.payload ? check_payloads(call) : DGC_OK) return status;
+
+  Workspace workspace(plan, call.scratch);
+  double gain = is_averaged(plan) ? measure_gain(call, workspace, 1) : 1;
+  auto has_trial = [](auto tensor) {
+    return !tensor.row.k && tensor.settings.trust && !tensor.skipped();
+  };
+  auto try_tile = [&](int64_t index, int64_t tile) {
+    with_tensor(call, index, [&](auto tensor) {
+      if (has_trial(tensor)) step_dense<true>(call, tensor, gain, tile, workspace.rows[index]);
+    });
+  };
+  auto find_trust = [&](int64_t index) {
+    RowSpace& space = workspace.rows[index];
+    with_tensor(call, index, [&](auto tensor) {
+      if (tensor.row.sketch) space.trust = read_own_sketch(call, tensor);
+      if (has_trial(tensor))
+        space.trust = trust_ratio(plan, tensor.settings,
+                                  sqrt(total(tensor.row, space, &Partial::weight_squares)),
+                                  sqrt(total(tensor.row, space, &Partial::squares)));
+    });
+  };
+  auto step_tile = [&](int64_t index, int64_t tile) {
+    const RowSpace& space = workspace.rows[index];
+    with_tensor(call, index, [&](auto tensor) {
+      typename decltype(tensor)::S rate = tensor.settings.lr * space.trust;
+      if (has_indices(tensor.row))
+        descend_at_entries(call, tensor, rate, tile);
+      else if (tensor.row.k)
+        descend_everywhere(call, tensor, rate, tile);
+      else if (!tensor.skipped())
+        step_dense<false>(call, tensor, gain, tile, space);
+    });
+  };
+  sweep(call, try_tile, find_trust, step_tile);
+
+  for (int64_t index = 0; index < plan.rows; ++index)
+    close_row(call, index, workspace.rows[index].trust);
+  close_model(call);
+  return DGC_OK;
+}
+
+}  // namespace dgc::cpu

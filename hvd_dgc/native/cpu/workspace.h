@@ -1,0 +1,78 @@
+// The CPU kernels' scratch memory.
+#pragma once
+
+#include "sweep.h"
+
+namespace dgc::cpu {
+
+// What one tile contributes to sums over its tensor. Adding these in order keeps the result the
+// same for any number of threads.
+struct Partial {
+  float sketch[DGC_BUCKETS];
+  double weight_squares, squares;
+};
+
+struct RowSpace {
+  Partial* partials;
+  uint32_t* chosen;  // the selected indices
+  void* values;      // and their values, on the way to being rounded
+  void* peaks;
+  uint32_t* groups;     // those with the highest peaks
+  uint32_t* finalists;  // the indices in those groups that may be among the k largest
+  double trust;
+};
+
+// Taking a few more groups than k ends the search among the peaks several passes sooner.
+inline int64_t spare_groups(const dgc_row& row) { return row.k / 4; }
+
+struct Workspace {
+  std::vector<RowSpace> rows;
+  int64_t bytes;
+
+  Workspace(const dgc_plan& plan, void* scratch) : rows(plan.rows) {
+    Arena arena(scratch);
+    for (int64_t i = 0; i < plan.rows; ++i) {
+      const dgc_row& row = rows_of(&plan)[i];
+      rows[i].partials = arena.take<Partial>(tiles_of(row));
+      rows[i].chosen = arena.take<uint32_t>(row.k);
+      rows[i].trust = 1;
+      rows[i].values = arena.take(row.route == DGC_ROUNDED ? row.k * state_bytes(row) : 0);
+      if (!selects_by_peaks(row)) continue;
+      rows[i].peaks = arena.take(ceil_div(row.size, kGroup) * state_bytes(row));
+      rows[i].groups = arena.take<uint32_t>(row.k + spare_groups(row));
+      rows[i].finalists = arena.take<uint32_t>((row.k + spare_groups(row)) * kGroup);
+    }
+    bytes = arena.used();
+  }
+};
+
+inline double total(const dgc_row& row, const RowSpace& space, double Partial::*field) {
+  double sum = 0;
+  for (int64_t tile = 0; tile < tiles_of(row); ++tile) sum += space.partials[tile].*field;
+  return sum;
+}
+
+inline double gradient_squares(const dgc_call& call, const Workspace& workspace) {
+  for_tiles(call, [&](int64_t index, int64_t tile) {
+    with_tensor(call, index, [&](auto tensor) {
+      Stream gradient(tensor.gradient);
+      Lanes<double> squares;
+      for_groups(tensor.row, tile, [&](int64_t first, int count) {
+        auto* g = gradient.in(first);
+        for (int j = 0; j < count; ++j) squares.at[j] += double(widen(g[j])) * widen(g[j]);
+      });
+      workspace.rows[index].partials[tile].squares = squares.total();
+    });
+  });
+  double squares = 0;
+  for (int64_t i = 0; i < call.plan->rows; ++i)
+    squares += total(rows_of(call.plan)[i], workspace.rows[i], &Partial::squares);
+  return squares;
+}
+
+// The factor on all gradients. Clipping costs one more read of them.
+inline double measure_gain(const dgc_call& call, const Workspace& workspace, double spread) {
+  return gradient_gain(call, spread, call.clip_norm ? gradient_squares(call, workspace) : 0);
+}
+
+}  // namespace dgc::cpu

@@ -1,0 +1,177 @@
+// The arithmetic of every method, for all back ends. docs/algorithms.md states it in words.
+//
+// Build without contraction. The explicit fused multiply-adds are the ones that torch's SGD makes.
+#pragma once
+
+#include "numbers.h"
+
+namespace dgc {
+
+// One position of a tensor: gradient, weight, momentum, variance and residual.
+template <class S>
+struct Element {
+  S g, w, u, s, v;
+};
+
+// A master copy counts only while it rounds to the weight. So it follows a weight that was
+// loaded, broadcast or clamped from outside, and nobody has to announce such a change.
+template <class T>
+DGC_INLINE State<T> true_weight(T weight, State<T> master) {
+  if constexpr (has_master<T>) return narrow<T>(master) == weight ? master : widen(weight);
+  return widen(weight);
+}
+
+// The ratio of LARS and of LAMB. `direction` is the norm of the gradient or of Adam's update.
+DGC_INLINE double trust_ratio(const dgc_plan& plan, const dgc_settings& settings, double weights,
+                              double direction) {
+  if (settings.trust == 0 || weights == 0 || direction == 0) return 1;
+  if (!plan.adam) direction += settings.decay * weights + settings.epsilon;
+  double ratio = settings.trust * weights / direction;
+  return settings.trust_clip ? least(1.0, ratio / settings.lr) : ratio;
+}
+
+DGC_INLINE double spread_of(const dgc_note& note) { return most(note.spread, 1.0); }
+
+// The factor on all gradients, given the model's spread and the sum of their squares.
+DGC_INLINE double gradient_gain(const dgc_call& call, double spread, double squares) {
+  double gain = call.gain * (call.shrunk ? spread : 1);
+  if (call.clip_norm == 0) return gain;
+  return gain * least(1.0, call.clip_norm * spread / (gain * sqrt(squares) + 1e-6));
+}
+
+// The coefficients of one tensor's step, and what they do to an element.
+template <class S, bool adam>
+struct Step {
+  S scale, decay, shrink, carry, lookahead, inner_rate, rate;
+  S beta2, variance_carry, residual_carry, fresh1, fresh2, unbias1, unbias2, epsilon;
+  Key<S> nesterov_mask;
+
+  // `scale` multiplies the gradient, and `trust` the learning rate.
+  DGC_INLINE Step(const dgc_settings& settings, const dgc_note& note, bool sparse, double scale,
+                  double trust)
+      : scale(scale),
+        decay(settings.decay),
+        shrink(adam && !sparse ? settings.shrink : 1 - settings.lr * settings.shrink),
+        carry(settings.momentum),
+        lookahead(settings.nesterov ? settings.momentum : 1),
+        inner_rate(settings.velocity ? settings.lr * trust : 1),
+        rate(settings.velocity ? 1 : settings.lr * trust),
+        beta2(settings.beta2),
+        fresh1(1 - settings.momentum),
+        fresh2(1 - settings.beta2),
+        nesterov_mask(settings.nesterov ? -1 : 0) {
+    // At the first sparse step, a velocity gives up its rate and Adam's moments start again.
+    bool turning = sparse && !note.compressed;
+    if (turning && settings.velocity) carry = note.unit ? settings.momentum / note.unit : 0;
+    variance_carry = turning ? 0 : beta2;
+    residual_carry = !turning;
+    int64_t steps = turning ? 1 : int64_t(note.age) + 1;
+    double correction = adam ? sqrt(1 - power(settings.beta2, steps)) : 1;
+    unbias1 = adam ? 1 / (1 - power(settings.momentum, steps)) : 1;
+    unbias2 = 1 / correction;
+    epsilon = settings.raw_epsilon ? settings.epsilon / correction : settings.epsilon;
+  }
+
+  // A sparse step's share of the residual. Leaves the scaled gradient in `g`.
+  DGC_INLINE void accumulate(Element<S>& x) const {
+    S h = decayed(x);
+    if constexpr (adam) {
+      x.v = residual_carry * x.v + h / deviation(x, h);
+    } else {
+      x.u = flush(carry * x.u + h);
+      x.v += heading(x.u, h);
+    }
+    x.w *= shrink;
+  }
+
+  // A dense step. Returns what the trust ratio takes the norm of.
+  DGC_INLINE S update(Element<S>& x) const {
+    S h = decayed(x);
+    if constexpr (adam) {
+      x.u = flush(x.u + fresh1 * (h - x.u));
+      S direction = std::fma(shrink, x.w, unbias1 * x.u / deviation(x, h));
+      x.w = std::fma(-rate, direction, x.w);
+      return direction;
+    } else {
+      h *= inner_rate;
+      x.u = flush(carry * x.u + h);
+      x.w = std::fma(-rate, heading(x.u, h), x.w * shrink);
+      return x.g;
+    }
+  }
+
+ private:
+  DGC_INLINE S decayed(Element<S>& x) const {
+    x.g *= scale;
+    return std::fma(decay, x.w, x.g);
+  }
+
+  // The momentum, or Nesterov's look ahead of it. A branch here would stop vectorisation.
+  DGC_INLINE S heading(S u, S h) const {
+    return std::fma(lookahead, u, bit_cast<S>(bit_cast<Key<S>>(h) & nesterov_mask));
+  }
+
+  DGC_INLINE S deviation(Element<S>& x, S h) const {
+    x.s = flush(variance_carry * x.s + fresh2 * h * h);
+    return std::sqrt(x.s) * unbias2 + epsilon;
+  }
+};
+
+// Whether a sparse step has to read the weights at all.
+DGC_INLINE bool reads_weights(const dgc_settings& settings) {
+  return settings.decay || settings.shrink || settings.trust;
+}
+
+// The last line of a sparse step: plain SGD on the ranks' mean.
+template <class S>
+DGC_INLINE S descend(S weight, S sum, S ranks, S rate) {
+  return std::fma(-rate, sum / ranks, weight);
+}
+
+// Records a finished step.
+DGC_INLINE void advance(dgc_note& note, const dgc_settings& settings, bool sparse, double trust) {
+  note.age = sparse && !note.compressed ? 1 : note.age + 1;
+  note.unit = settings.lr * trust;
+  note.compressed = sparse;
+}
+
+// Random signs that all ranks share and that change at every step. Summed into buckets under
+// these signs, a vector keeps its norm on average, and the sum is linear.
+struct Signs {
+  uint32_t seed;
+
+  DGC_INLINE Signs(int64_t step, const dgc_row& row)
+      : seed(scramble(scramble(uint32_t(step)) + uint32_t(row.note))) {}
+
+  // The signs of the DGC_BUCKETS values from `first` on, one bit each.
+  DGC_INLINE uint32_t from(int64_t first) const {
+    return scramble(seed + uint32_t(first / DGC_BUCKETS));
+  }
+
+  static DGC_INLINE float flip(float x, uint32_t signs, uint32_t bucket) {
+    return bit_cast<float>(bit_cast<uint32_t>(x) ^ (signs << bucket & 0x80000000));
+  }
+};
+
+// A float, so that front ends can divide gradients by exactly this number.
+DGC_INLINE float estimate_spread(double local_energy, double mean_energy, int64_t ranks) {
+  return mean_energy > 0 ? sqrt(least(double(ranks), local_energy / mean_energy)) : 1;
+}
+
+// Smooths one step's sketch energies into a note.
+DGC_INLINE void observe(dgc_note& note, double local_energy, double mean_energy, int64_t ranks) {
+  if (!is_finite(local_energy)) return;
+  note.local_energy = 0.9 * note.local_energy + 0.1 * local_energy;
+  note.mean_energy = 0.9 * note.mean_energy + 0.1 * mean_energy;
+  note.spread = estimate_spread(note.local_energy, note.mean_energy, ranks);
+}
+
+// The factor on a sparse tensor's learning rate, given the squared norm of its mean sketch.
+DGC_INLINE double sparse_trust(const dgc_plan& plan, const dgc_settings& settings,
+                               const dgc_note& note, double mean_energy) {
+  // A rank's own variance is larger than the mean gradient's, which would shorten Adam's steps.
+  if (plan.adam) return spread_of(note);
+  return trust_ratio(plan, settings, note.weight_norm, sqrt(mean_energy));
+}
+
+}  // namespace dgc

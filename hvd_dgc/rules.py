@@ -1,0 +1,37 @@
+"""Rules: what a step adds to the residual, and the state that this takes.
+
+The arithmetic is in native/formulas.h.
+"""
+
+from dataclasses import dataclass
+
+from hvd_dgc.native.abi import Column
+
+WARM_UP_STAGES = 5
+
+
+@dataclass(frozen=True)
+class Moment:
+    """An array of optimizer state, and what the kernels use it as in dense and sparse steps."""
+
+    name: str
+    dense: Column
+    sparse: Column
+
+
+@dataclass(frozen=True)
+class Rule:
+    name: str
+    moments: tuple[Moment, ...]
+    warm_up: tuple[float, ...] = (0.75, 0.9375, 0.984375, 0.996, 0.999)
+    adam: bool = False
+    adaptive: bool = False
+
+    @property
+    def sketches_each_tensor(self) -> bool:
+        """Whether a sparse tensor's step size depends on the norm of its own mean gradient."""
+        return self.adam or self.adaptive
+
+
+PLAIN = Rule("SGD", ())
+MOMENTUM = Rule("SGD", (Moment("momentum_buffer", Column.MOMENTUM, Column.MOMENTUM),))

@@ -1,0 +1,36 @@
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+
+
+def horovodrun(ranks, *arguments, timeout=300):
+    """Runs Python with these arguments on each rank, and returns all output."""
+    launcher = Path(sys.executable).with_name("horovodrun")
+    job = subprocess.Popen(
+        [launcher, "-np", str(ranks), sys.executable, *map(str, arguments)],
+        cwd=ROOT,
+        env={**os.environ, "OMP_NUM_THREADS": "1", "TF_CPP_MIN_LOG_LEVEL": "2"},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        start_new_session=True,
+    )
+    try:
+        output, _ = job.communicate(timeout=timeout)
+    except subprocess.TimeoutExpired:
+        os.killpg(job.pid, signal.SIGTERM)
+        raise AssertionError(f"timed out:\n{job.communicate()[0]}") from None
+    assert job.returncode == 0, output
+    return output
+
+
+def pytest_on_ranks(ranks, file, *arguments, timeout=300):
+    """Runs a file of tests in which every rank takes part in every test."""
+    path = Path(__file__).with_name(file)
+    options = ("-x", "-q", "--tb=short", "-p", "no:cacheprovider", "--timeout=120")
+    output = horovodrun(ranks, "-m", "pytest", *options, path, *arguments, timeout=timeout)
+    assert output.count(" passed") == ranks, output

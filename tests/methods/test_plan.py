@@ -1,0 +1,39 @@
+import pytest
+
+from benchmarks.shapes import MODELS
+from hvd_dgc import DGC, rules
+from hvd_dgc.engine import Engine
+from hvd_dgc.native.abi import DType
+from hvd_dgc.plan import TensorSpec
+
+
+def engine(shapes, workers, **options):
+    specs = [TensorSpec(f"w{i}", shape, DType.float32, 0, i + 1) for i, shape in enumerate(shapes)]
+    return Engine(rules.MOMENTUM, [(spec, None) for spec in specs], DGC(**options), workers)
+
+
+def test_resnet50_needs_under_150_kilobytes():
+    plan = engine(MODELS["resnet50"], 2).plan(10**6)
+    assert plan.dense_bytes == 4 * 25_557_032
+    assert plan.message_bytes < 150_000
+
+
+@pytest.mark.parametrize("workers", [2, 3, 8, 64, 1024])
+@pytest.mark.parametrize("quantize", [False, True])
+def test_no_stage_costs_more_traffic_than_a_dense_step(workers, quantize):
+    for plan in engine(MODELS["resnet50"], workers, quantize=quantize).plans.values():
+        gathered, summed = plan.head.payload_bytes, 4 * plan.head.sum32_size
+        assert workers * gathered + 2 * summed <= 1.001 * 2 * plan.dense_bytes
+
+
+def test_early_warm_up_on_many_workers_uses_allreduce():
+    plans = engine(MODELS["gpt2"], 32).plans
+    assert [plans[s].collective for s in (0.75, 0.984375)] == ["allreduce", "allgather"]
+
+
+def test_sizes_beyond_the_limits_are_refused_at_the_start():
+    with pytest.raises(ValueError, match=r"limit is 2\*\*32 - 1"):
+        engine([(2**16, 2**16)], 2)
+    with pytest.raises(ValueError, match="Start at a higher sparsity"):
+        engine([(2**30,)] * 3, 64)
+    assert engine([(2**30,)] * 3, 64, sparsity=0.999).plan(0).collective == "allgather"

@@ -1,0 +1,88 @@
+"""Several ranks in one process, one thread each."""
+
+import copy
+import threading
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from hvd_dgc._torch.communicator import TorchCommunicator
+
+TIMEOUT = 30
+
+
+class Meeting:
+    """Matches the ranks' contributions by name and turn, as Horovod does."""
+
+    def __init__(self, size):
+        self.size = size
+        self.changed = threading.Condition()
+        self.rounds = defaultdict(dict)
+        self.failed = False
+
+    def join(self, key, rank, contribution):
+        with self.changed:
+            contributions = self.rounds[key]
+            contributions[rank] = contribution
+            if len(contributions) == self.size:
+                del self.rounds[key]
+                self.changed.notify_all()
+
+        def wait():
+            with self.changed:
+                self.changed.wait_for(
+                    lambda: len(contributions) == self.size or self.failed, TIMEOUT
+                )
+            if len(contributions) < self.size:
+                raise TimeoutError(f"rank {rank} waited in vain for {key}")
+            return [contributions[rank] for rank in range(self.size)]
+
+        return wait
+
+
+class ThreadCommunicator(TorchCommunicator):
+    rank = size = None
+
+    def __init__(self, meeting, rank):
+        self.meeting, self.rank, self.size = meeting, rank, meeting.size
+        self.turns = defaultdict(int)
+        self.tamper = lambda gathered: gathered
+
+    def share(self, name, contribution):
+        self.turns[name] += 1
+        return self.meeting.join((name, self.turns[name]), self.rank, contribution)
+
+    def broadcast_state(self, state, root_rank):
+        states = self.share("state", copy.deepcopy(state))()
+        return None if self.rank == root_rank else copy.deepcopy(states[root_rank])
+
+    def _allgather(self, array, name):
+        wait = self.share(name, array.clone())
+        return lambda: self.tamper(torch.cat(wait()))
+
+    def _allreduce(self, array, name, mean):
+        assert array.is_contiguous()
+        wait = self.share(name, array.clone())
+        return lambda: sum(wait()) / (self.size if mean else 1)
+
+
+def on_ranks(size, function):
+    """Calls `function(communicator)` on each rank and returns the results in rank order."""
+    meeting = Meeting(size)
+
+    def run(rank):
+        try:
+            return function(ThreadCommunicator(meeting, rank))
+        except BaseException:
+            with meeting.changed:
+                meeting.failed = True
+                meeting.changed.notify_all()
+            raise
+
+    with ThreadPoolExecutor(size) as pool:
+        futures = [pool.submit(run, rank) for rank in range(size)]
+    errors = [error for future in futures if (error := future.exception())]
+    if errors:
+        raise min(errors, key=lambda error: isinstance(error, TimeoutError))
+    return [future.result() for future in futures]
