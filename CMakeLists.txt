@@ -21,3 +21,11 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_cpu_kernels(avx512 -mavx512bw -mavx512dq -mavx512vl -mfma -mtune=skylake-avx512
                   -mprefer-vector-width=512)
 endif()
+
+if(CMAKE_CUDA_COMPILER)
+  enable_language(CUDA)
+  add_library(dgc_cuda SHARED cuda/kernels.cu)
+  set_target_properties(dgc_cuda PROPERTIES
+    CUDA_STANDARD 17 CUDA_VISIBILITY_PRESET hidden CUDA_RUNTIME_LIBRARY Static)
+  target_compile_options(dgc_cuda PRIVATE --fmad=false --threads=0 -lineinfo)
+endif()

@@ -94,7 +94,9 @@ class Kernels:
 
     def raise_device_fault(self) -> None:
         """A GPU cannot return what its checks found. This waits for it, so call it seldom."""
-        self._library.check(int(self._ledger[0, Note.FAULT]))
+        if fault := int(self._ledger[0, Note.FAULT]):
+            self._ledger[0, Note.FAULT] = 0
+            self._library.check(fault)
 
     @cached_property
     def _message(self) -> Message:

@@ -16,9 +16,8 @@ _ERRORS = {Status.MALFORMED: MalformedPayloadError, Status.DEVICE_ERROR: Runtime
 class Library:
     """One back end of api.h."""
 
-    def __init__(self, name: str, folder: Path = FOLDER) -> None:
-        self.name = name
-        self.path = folder / f"libdgc_{name}.so"
+    def __init__(self, path: Path) -> None:
+        self.path = path
         self.functions = ctypes.CDLL(str(self.path))
         self.functions.dgc_scratch_bytes.argtypes = [ctypes.c_void_p]
         self.functions.dgc_scratch_bytes.restype = ctypes.c_int64
@@ -36,23 +35,27 @@ class Library:
             raise kind(self.functions.dgc_explain(status).decode())
 
 
+def path_of(build: str) -> Path:
+    return FOLDER / f"libdgc_{build}.so"
+
+
 def cpu_builds() -> tuple[str, ...]:
     """The builds that this processor can run, the fastest last."""
-    if not (FOLDER / "libdgc_generic.so").exists():
+    if not path_of("generic").exists():
         raise ImportError("hvd-dgc's kernels are not built. Install the package with pip.")
-    return CPU_BUILDS[: Library("generic").functions.dgc_cpu_level() + 1]
+    return CPU_BUILDS[: Library(path_of("generic")).functions.dgc_cpu_level() + 1]
 
 
 @cache
 def library(device: str) -> Library:
     """The back end for tensors on this kind of device."""
     if device == "cpu":
-        return Library(cpu_builds()[-1])
+        return Library(path_of(cpu_builds()[-1]))
     if device != "cuda":
         raise ValueError(f"hvd-dgc has kernels for cpu and cuda tensors, not for {device}.")
-    if not (FOLDER / "libdgc_cuda.so").exists():
+    if not path_of("cuda").exists():
         raise RuntimeError(
             "hvd-dgc was built without its CUDA kernels. Put nvcc on PATH or set "
             "HOROVOD_CUDA_HOME, then install it again with `pip install --no-cache-dir`."
         )
-    return Library("cuda")
+    return Library(path_of("cuda"))

@@ -35,6 +35,9 @@ struct Tensor {
 
   DGC_INLINE bool skipped() const { return row.route == DGC_AVERAGED && !gradient; }
 
+  // A dense step with a trust ratio is tried first, to measure its norms.
+  DGC_INLINE bool has_trial() const { return !row.k && settings.trust && !skipped(); }
+
   DGC_INLINE S weight(int64_t i) const {
     return true_weight(weights[i], has_master<T> ? master[i] : S(0));
   }
@@ -58,23 +61,36 @@ DGC_INLINE void with_tensor(const dgc_call& call, int64_t index, Visit&& visit) 
              [&](auto zero) { visit(Tensor<decltype(zero)>(call, index)); });
 }
 
-// Calls `visit` with the tensor's Step under the plan's rule.
-template <class T, class Visit>
-DGC_INLINE void with_step(const dgc_call& call, const Tensor<T>& tensor, double scale, double trust,
-                          Visit&& visit) {
-  bool sparse = tensor.row.k;
-  if (call.plan->adam)
-    visit(Step<State<T>, true>(tensor.settings, tensor.note, sparse, scale, trust));
-  else
-    visit(Step<State<T>, false>(tensor.settings, tensor.note, sparse, scale, trust));
+// Calls `visit` with a constant that tells whether the plan's rule is Adam's.
+template <class Visit>
+DGC_INLINE void with_rule(const dgc_plan& plan, Visit&& visit) {
+  plan.adam ? visit(std::true_type()) : visit(std::false_type());
+}
+
+template <bool adam, class T>
+DGC_INLINE Step<State<T>, adam> step_of(const Tensor<T>& tensor, double scale, double trust) {
+  return {tensor.settings, tensor.note, tensor.row.k > 0, scale, trust};
+}
+
+// Where a tensor's values go. Those to be rounded wait in the residual for their ladder.
+template <class T>
+DGC_INLINE State<T>* destination(const dgc_call& call, const Tensor<T>& tensor) {
+  if (tensor.row.route == DGC_ROUNDED) return tensor.residual;
+  if (tensor.row.route == DGC_SUMMED) return sums_of<State<T>>(call, tensor.row);
+  return Payload(call).at<State<T>>(tensor.row.values_at);
 }
 
 // The route DGC_AVERAGED is for all of a plan's rows or for none.
 DGC_INLINE bool is_averaged(const dgc_plan& plan) { return plan.sketches == 0; }
 
-// Takes in the sketches of a sparse tensor that has its own, and returns its trust.
+// The factor on a tensor's learning rate, given the sums of squares from its trial if it had one.
+// A sparse tensor with a sketch of its own takes that in instead.
 template <class T>
-DGC_INLINE double read_own_sketch(const dgc_call& call, const Tensor<T>& tensor) {
+DGC_INLINE double trust_of(const dgc_call& call, const Tensor<T>& tensor, double weight_squares,
+                           double squares) {
+  if (tensor.has_trial())
+    return trust_ratio(*call.plan, tensor.settings, sqrt(weight_squares), sqrt(squares));
+  if (!tensor.row.sketch) return 1;
   Energies energies(call, tensor.row.sketch);
   observe(tensor.note, energies.local, energies.mean, call.ranks);
   return sparse_trust(*call.plan, tensor.settings, tensor.note, energies.mean);
@@ -105,12 +121,6 @@ DGC_INLINE void close_model(const dgc_call& call) {
 // Selection first finds the largest magnitude, the peak, of each group of this many values.
 // The k largest values lie in the k groups with the highest peaks, so the rest need no second look.
 constexpr int kGroup = DGC_BUCKETS;
-
-DGC_INLINE bool selects_by_peaks(const dgc_row& row) {
-  return row.k && row.k * kGroup <= row.size / 3;
-}
-
-DGC_INLINE int64_t state_bytes(const dgc_row& row) { return row.dtype == DGC_FLOAT64 ? 8 : 4; }
 
 // Hands out aligned pieces of the scratch memory. With a null base it only counts them.
 class Arena {

@@ -69,7 +69,7 @@ def test_every_back_end_sends_the_same_entries(quantize, device, monkeypatch):
         )
 
     actual = run(device)
-    monkeypatch.setattr(native, "library", lambda _: native.Library("generic"))
+    monkeypatch.setattr(native, "library", lambda _: native.Library(native.path_of("generic")))
     torch.testing.assert_close(actual, run("cpu"), rtol=0, atol=0)
 
 

@@ -128,22 +128,18 @@ inline int apply(const dgc_call& call) {
 
   Workspace workspace(plan, call.scratch);
   double gain = is_averaged(plan) ? measure_gain(call, workspace, 1) : 1;
-  auto has_trial = [](auto tensor) {
-    return !tensor.row.k && tensor.settings.trust && !tensor.skipped();
-  };
   auto try_tile = [&](int64_t index, int64_t tile) {
     with_tensor(call, index, [&](auto tensor) {
-      if (has_trial(tensor)) step_dense<true>(call, tensor, gain, tile, workspace.rows[index]);
+      if (tensor.has_trial()) step_dense<true>(call, tensor, gain, tile, workspace.rows[index]);
     });
   };
   auto find_trust = [&](int64_t index) {
     RowSpace& space = workspace.rows[index];
     with_tensor(call, index, [&](auto tensor) {
-      if (tensor.row.sketch) space.trust = read_own_sketch(call, tensor);
-      if (has_trial(tensor))
-        space.trust = trust_ratio(plan, tensor.settings,
-                                  sqrt(total(tensor.row, space, &Partial::weight_squares)),
-                                  sqrt(total(tensor.row, space, &Partial::squares)));
+      bool tried = tensor.has_trial();
+      space.trust =
+          trust_of(call, tensor, tried ? total(tensor.row, space, &Partial::weight_squares) : 0,
+                   tried ? total(tensor.row, space, &Partial::squares) : 0);
     });
   };
   auto step_tile = [&](int64_t index, int64_t tile) {

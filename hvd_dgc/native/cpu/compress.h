@@ -44,14 +44,6 @@ void accumulate(const Tensor<T>& tensor, const Step<S, adam> step, Signs signs, 
   space.partials[tile].weight_squares = weight_squares.total();
 }
 
-// Where a dense tensor's values go whole. Rounded ones wait in the residual for their ladder.
-template <class T>
-State<T>* destination(const dgc_call& call, const Tensor<T>& tensor) {
-  if (tensor.row.route == DGC_ROUNDED) return tensor.residual;
-  if (tensor.row.route == DGC_SUMMED) return sums_of<State<T>>(call, tensor.row);
-  return Payload(call).at<State<T>>(tensor.row.values_at);
-}
-
 template <class T, class S>
 void collect(const Tensor<T>& tensor, S scale, Signs signs, int64_t tile, S* destination,
              const RowSpace& space) {

@@ -102,6 +102,14 @@ class Stream {
   int64_t source_mask_, target_mask_;
 };
 
+// Calls `visit` with the tensor's Step under the plan's rule.
+template <class T, class Visit>
+void with_step(const dgc_call& call, const Tensor<T>& tensor, double scale, double trust,
+               Visit visit) {
+  with_rule(*call.plan,
+            [&](auto adam) { visit(step_of<decltype(adam)::value>(tensor, scale, trust)); });
+}
+
 // Sums kept apart by lane, so that the result does not depend on the instruction set.
 template <class S>
 struct Lanes {

@@ -22,6 +22,10 @@ struct RowSpace {
   double trust;
 };
 
+inline bool selects_by_peaks(const dgc_row& row) { return row.k && row.k * kGroup <= row.size / 3; }
+
+inline int64_t state_bytes(const dgc_row& row) { return row.dtype == DGC_FLOAT64 ? 8 : 4; }
+
 // Taking a few more groups than k ends the search among the peaks several passes sooner.
 inline int64_t spare_groups(const dgc_row& row) { return row.k / 4; }
 
@@ -35,7 +39,6 @@ struct Workspace {
       const dgc_row& row = rows_of(&plan)[i];
       rows[i].partials = arena.take<Partial>(tiles_of(row));
       rows[i].chosen = arena.take<uint32_t>(row.k);
-      rows[i].trust = 1;
       rows[i].values = arena.take(row.route == DGC_ROUNDED ? row.k * state_bytes(row) : 0);
       if (!selects_by_peaks(row)) continue;
       rows[i].peaks = arena.take(ceil_div(row.size, kGroup) * state_bytes(row));

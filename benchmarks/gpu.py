@@ -1,0 +1,90 @@
+"""A step's GPU time and wall time, beside torch's fused optimizers and torch.topk.
+
+python benchmarks/gpu.py
+"""
+
+import argparse
+from collections.abc import Callable
+
+import torch
+from local import SGD, Replay, TopkDGC
+from shapes import MODELS
+from timing import gradient_stream, median_ms, parameters, print_table
+from torch import Tensor
+
+from hvd_dgc import DGC
+from hvd_dgc._torch.distributed import DGCOptimizer
+
+Step = Callable[[], object]
+
+
+def kernel_ms(feed: Step, step: Step, repeats: int = 5) -> dict[str, float]:
+    """The GPU's time in each kernel and copy of a step."""
+    totals: dict[str, float] = {}
+    for _ in range(repeats):
+        feed()
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            step()
+            torch.cuda.synchronize()
+        for event in profile.key_averages():
+            share = event.self_device_time_total / 1e3 / repeats
+            totals[event.key] = totals.get(event.key, 0) + share
+    return totals
+
+
+def compare(weights: list[Tensor], steps: dict[str, Step]) -> dict[str, dict[str, float]]:
+    gradients = gradient_stream(weights, "normal")
+
+    def feed(_: str = "") -> None:
+        for weight, gradient in zip(weights, next(gradients), strict=True):
+            weight.grad = gradient
+        torch.cuda.synchronize()
+
+    waited = {name: lambda s=step: (s(), torch.cuda.synchronize()) for name, step in steps.items()}
+    wall = median_ms(feed, waited, 20)
+    kernels = {name: kernel_ms(feed, step) for name, step in steps.items()}
+    unit = sum(next(iter(kernels.values())).values())
+    gpu = {name: sum(times.values()) for name, times in kernels.items()}
+    rows = [[name, gpu[name], gpu[name] / unit, wall[name]] for name in steps]
+    print_table(["", "GPU ms", "over the first", "wall ms"], rows)
+    return kernels
+
+
+def copy_bandwidth() -> float:
+    """Bytes read and written in a millisecond."""
+    source, target = torch.randn(2, 2**28, device="cuda")
+    return 2 * source.nbytes / sum(kernel_ms(lambda: None, lambda: target.copy_(source)).values())
+
+
+def dgc_steps(weights: list[Tensor], sparsity: float) -> dict[str, Step]:
+    def dgc() -> DGCOptimizer:
+        return DGCOptimizer(torch.optim.SGD(weights, **SGD), DGC(sparsity), Replay())
+
+    scaled, scaler = dgc(), torch.amp.GradScaler("cuda")
+    scaler.scale(torch.ones((), device="cuda"))
+    return {
+        "SGD(fused=True)": torch.optim.SGD(weights, **SGD, fused=True).step,
+        "torch.topk": TopkDGC(weights, sparsity).step,
+        "DGC": dgc().step,
+        "DGC with a loss scaler": lambda: (scaler.step(scaled), scaler.update()),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", choices=MODELS, nargs="+", default=["resnet50", "gpt2", "gpt2-1b"])
+    args = parser.parse_args()
+    bandwidth = copy_bandwidth()
+    print(f"{torch.cuda.get_device_name()} copies {bandwidth / 1e9:.2f} TB/s.")
+    for model in args.model:
+        weights = parameters(MODELS[model], torch.float32, "cuda")
+        for sparsity in (0.999, 0.99):
+            print(f"\n{model} at {sparsity}")
+            kernels = compare(weights, dgc_steps(weights, sparsity))["DGC"]
+            main_pass = sum(ms for name, ms in kernels.items() if "read_gradients" in name)
+            share = 6 * sum(weight.nbytes for weight in weights) / main_pass / bandwidth
+            print(f"The main pass reaches {share:.0%} of the copy bandwidth.")
+
+
+if __name__ == "__main__":
+    main()

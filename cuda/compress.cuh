@@ -1,0 +1,184 @@
+// From gradients to a payload.
+#pragma once
+
+#include "select.cuh"
+#include "stream.cuh"
+
+namespace dgc::gpu {
+
+struct Sums {
+  float sketch = 0;
+  double weight_squares = 0;
+};
+
+// The one pass over a sparse tensor's span: residual, peaks, sketch and weight norm.
+template <class T, class S, bool adam>
+__device__ Sums accumulate(const Job& job, const Tensor<T>& tensor, const Step<S, adam>& step,
+                           Place place, Histogram& peaks) {
+  const RowSpace space = job.rows[place.row];
+  bool reads = reads_weights(tensor.settings), writes = tensor.settings.shrink;
+  S* moment = adam ? tensor.variance : tensor.momentum;
+  S* sums = tensor.row.route == DGC_SUMMED ? sums_of<S>(job.call, tensor.row) : nullptr;
+  Signs signs(job.call.step, tensor.row);
+  float sketch = 0;
+  S weight_squares = 0;
+  auto load = [&](int64_t i) {
+    S m = read_or_zero(moment, i);
+    return Element<S>{read_or_zero(tensor.gradient, i), reads ? tensor.weight(i) : 0, m, m,
+                      tensor.residual[i]};
+  };
+  peaks.clear();
+  for_span(tensor.row, place.block, load, [&](int64_t i, Element<S> x, bool inside) {
+    if (inside) {
+      weight_squares += x.w * x.w;
+      step.accumulate(x);
+      if (writes) tensor.set_weight(i, x.w);
+      if (moment) moment[i] = adam ? x.s : x.u;
+      if (sums) sums[i] = 0;
+      tensor.residual[i] = x.v;
+      sketch += Signs::flip(float(x.g), signs.from(i), lane());
+    }
+    unsigned peak = warp_max(first_digit(x.v));
+    if (inside && lane() == 0) {
+      space.marks[i / kGroup] = peak;
+      atomicAdd(peaks.bins + peak, 1u);
+    }
+  });
+  peaks.add_to(space.histogram);
+  return {sketch, weight_squares};
+}
+
+// Moves a dense tensor's span to its destination, and finds the range of its ladder.
+template <class T, class S>
+__device__ Sums collect(const Job& job, const Tensor<T>& tensor, S scale, Place place) {
+  S* target = destination(job.call, tensor);
+  Signs signs(job.call.step, tensor.row);
+  U64 top = 0, inverted_bottom = 0;
+  Sums sums;
+  auto load = [&](int64_t i) {
+    return Element<S>{read_or_zero(tensor.gradient, i), 0, 0, 0, read_or_zero(tensor.residual, i)};
+  };
+  for_span(tensor.row, place.block, load, [&](int64_t i, Element<S> x, bool inside) {
+    if (!inside) return;
+    S scaled = scale * x.g, due = x.v + scaled;
+    if (tensor.residual) tensor.residual[i] = 0;
+    target[i] = due;
+    sums.sketch += Signs::flip(float(scaled), signs.from(i), lane());
+    top = most(top, U64(key_of(due)));
+    inverted_bottom = most(inverted_bottom, ~U64(key_of(due)));
+  });
+  top = warp_max(top), inverted_bottom = warp_max(inverted_bottom);
+  if (lane() == 0) {
+    atomicMax(&job.rows[place.row].search->top, top);
+    atomicMax(&job.rows[place.row].search->inverted_bottom, inverted_bottom);
+  }
+  return sums;
+}
+
+__global__ void __launch_bounds__(kThreads, 3) read_gradients(Job job) {
+  __shared__ Histogram peaks;
+  Place place = job.place(kSpans);
+  Sums sums;
+  with_tensor(job.call, place.row, [&](auto tensor) {
+    using S = typename decltype(tensor)::S;
+    auto scale = [&] {
+      return job.gain(spread_of(job.call.ledger[0])) * tensor.settings.gradient_scale;
+    };
+    if (tensor.row.k)
+      with_shared_step(job, tensor, scale, 1,
+                       [&](auto step) { sums = accumulate(job, tensor, step, place, peaks); });
+    else
+      sums = collect(job, tensor, S(scale()), place);
+  });
+  float sketch = sum_by_lane(sums.sketch);
+  double weight_squares = block_sum(sums.weight_squares);
+  if (warp() == 0) job.partials[blockIdx.x].sketch[lane()] = sketch;
+  if (threadIdx.x == 0) job.partials[blockIdx.x].weight_squares = weight_squares;
+}
+
+// Adds up a row's spans, and finds the floor of its finalists.
+__global__ void __launch_bounds__(kThreads) total_rows(Job job) {
+  int64_t index = blockIdx.x;
+  const dgc_row& row = job.row(index);
+  float sketch = 0;
+  for (int64_t span = warp(); span < ceil_div(row.size, kSpan); span += kWarps)
+    sketch += job.partial(index, span).sketch[lane()];
+  sketch = sum_by_lane(sketch);
+  if (warp() == 0) {
+    job.row_sketches[index * DGC_BUCKETS + lane()] = row.sketch ? 0 : sketch;
+    if (row.sketch) Payload(job.call).sketch(row.sketch)[lane()] = narrow<BFloat>(sketch);
+  }
+  if (!row.k) return;
+  double weight_squares = job.total(index, &Partial::weight_squares);
+  if (threadIdx.x == 0) job.call.ledger[row.note].weight_norm = sqrt(weight_squares);
+  const RowSpace space = job.rows[index];
+  find_bin(space.histogram, row.k, [&](unsigned digit, unsigned) { space.search->floor = digit; });
+}
+
+template <class T, class S = State<T>>
+__device__ void send_tile(const Job& job, const Tensor<T>& tensor, Place place) {
+  const dgc_row& row = tensor.row;
+  const RowSpace space = job.rows[place.row];
+  Payload payload(job.call);
+  U64 bottom = row.k ? space.search->threshold : ~space.search->inverted_bottom;
+  auto ladder = Ladder<S>::spanning(bottom, space.search->top);
+  if (row.route == DGC_ROUNDED && place.block == 0 && threadIdx.x == 0)
+    payload.ladder<S>(row) = ladder;
+
+  // Returns what stays in the residual.
+  auto send = [&](int64_t i, int64_t entry) -> S {
+    S x = tensor.residual[i];
+    if (row.route == DGC_ROUNDED)
+      return ladder.remainder(x, payload.codes(row)[entry] = ladder.encode(x));
+    destination(job.call, tensor)[row.route == DGC_SUMMED ? i : entry] = x;
+    return 0;
+  };
+  if (row.k) {
+    for_selected(tensor, space, place.block, [&](int64_t i, int64_t entry) {
+      if (has_indices(row)) payload.indices(row)[entry] = uint16_t(i);
+      tensor.mark_sent(i, send(i, entry));
+    });
+  } else {
+    int64_t end = least(row.size, (place.block + 1) * DGC_TILE);
+    for (int64_t i = place.block * DGC_TILE + threadIdx.x; i < end; i += kThreads)
+      tensor.residual[i] = send(i, i);
+  }
+}
+
+__global__ void __launch_bounds__(kThreads) send_tiles(Job job) {
+  Place place = job.place(kTiles);
+  with_tensor(job.call, place.row, [&](auto tensor) { send_tile(job, tensor, place); });
+}
+
+// Writes the header and the shared sketch.
+__global__ void __launch_bounds__(kThreads) seal(Job job) {
+  const dgc_plan& plan = *job.call.plan;
+  Payload payload(job.call);
+  if (threadIdx.x == 0) {
+    Header& header = payload.header();
+    header = {plan.fingerprint, job.call.step, job.call.audit ? header.checksum + 1 : 0};
+  }
+  if (is_averaged(plan)) return;
+  float sketch = 0;
+  for (int64_t index = warp(); index < plan.rows; index += kWarps)
+    sketch += job.row_sketches[index * DGC_BUCKETS + lane()];
+  sketch = sum_by_lane(sketch);
+  if (warp() == 0) payload.sketch(0)[lane()] = narrow<BFloat>(sketch);
+}
+
+inline void compress(Launcher& launcher, const dgc_call& call) {
+  const dgc_plan& plan = *call.plan;
+  launcher.clear(call.payload, plan.payload_bytes);
+  if (call.audit) launcher.launch(add_checksum, launcher.blocks[kSpans]);
+  if (!is_averaged(plan)) {
+    if (call.clip_norm) measure(launcher, launcher.gradient_squares());
+    launcher.clear_searches();
+    launcher.launch(read_gradients, launcher.blocks[kSpans]);
+    launcher.launch(total_rows, plan.rows);
+    select(launcher, plan);
+    launcher.launch(send_tiles, launcher.blocks[kTiles]);
+  }
+  launcher.launch(seal, 1);
+}
+
+}  // namespace dgc::gpu
