@@ -23,6 +23,7 @@ setup: .venv/package
 .venv/requirements: requirements-dev.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --requirement $<
+	$(BIN)/pip install --no-deps timm  # a peer's optimizers, without torchvision
 	touch $@
 
 .venv/package: .venv/requirements $(NATIVE)

@@ -72,7 +72,9 @@ def dgc_steps(weights: list[Tensor], sparsity: float) -> dict[str, Step]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", choices=MODELS, nargs="+", default=["resnet50", "gpt2", "gpt2-1b"])
+    parser.add_argument(
+        "--model", choices=MODELS, nargs="+", default=["resnet50", "gpt2", "gpt2-1b"]
+    )
     args = parser.parse_args()
     bandwidth = copy_bandwidth()
     print(f"{torch.cuda.get_device_name()} copies {bandwidth / 1e9:.2f} TB/s.")

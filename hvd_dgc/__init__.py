@@ -2,6 +2,7 @@
 
 from hvd_dgc.compressor import DGC
 from hvd_dgc.errors import ExchangeError
+from hvd_dgc.layerwise import LAMB, LARS
 from hvd_dgc.version import __version__
 
-__all__ = ["DGC", "ExchangeError", "__version__"]
+__all__ = ["DGC", "LAMB", "LARS", "ExchangeError", "__version__"]

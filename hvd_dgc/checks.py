@@ -2,6 +2,7 @@
 
 import math
 from numbers import Integral, Real
+from types import ModuleType
 
 
 def whole_number(name: str, value: object, *, least: int) -> int:
@@ -25,3 +26,12 @@ def switch(name: str, value: object) -> bool:
     if not isinstance(value, bool):
         raise TypeError(f"{name} must be True or False, not {value!r}")
     return value
+
+
+def predivide_factor(hvd: ModuleType, op: object, factor: object) -> float:
+    """Checks `op` too. `hvd` is the Horovod module that defines its values."""
+    if op not in (hvd.Average, hvd.Sum):
+        raise ValueError("Only op=Average and op=Sum are supported.")
+    if factor != 1 and op != hvd.Average:
+        raise ValueError("gradient_predivide_factor needs op=Average.")
+    return number("gradient_predivide_factor", factor, positive=True)

@@ -6,6 +6,17 @@ from typing import Any
 from hvd_dgc.frameworks import framework_of, front_end
 from hvd_dgc.options import Options
 
+_UNNAMED = (
+    "DGC keeps a residual for each name, and this call gave none. Use `import hvd_dgc.torch as "
+    "hvd`, then `hvd.DistributedOptimizer(optimizer, compression=dgc)` or "
+    "`hvd.allreduce(tensor, name=..., compression=dgc)`."
+)
+OPTIMIZER_ONLY = (
+    "In TensorFlow, DGC works inside the optimizer, where it can correct the momentum. Use "
+    "`import hvd_dgc.tensorflow as hvd`, a plain `tf.GradientTape`, and "
+    "`optimizer = hvd.DistributedOptimizer(optimizer, compression=dgc)`."
+)
+
 
 @dataclass(frozen=True, eq=False)
 class DGC(Options):
@@ -47,25 +58,12 @@ class DGC(Options):
 
     def named(self, tensor: Any, name: str | None) -> Any:
         """The state of `name`, made for `tensor` if it is new."""
-        framework = framework_of(tensor)
-        if name is None or framework != "torch":
-            raise ValueError(_UNNAMED[framework])
+        if framework_of(tensor) != "torch":
+            raise ValueError(OPTIMIZER_ONLY)
+        if name is None:
+            raise ValueError(_UNNAMED)
         if name not in self._named_tensors:
             from hvd_dgc._torch.named import NamedTensor
 
             self._named_tensors[name] = NamedTensor(self, name, tensor)
         return self._named_tensors[name]
-
-
-_UNNAMED = {
-    "torch": (
-        "DGC keeps a residual for each name, and this call gave none. Use "
-        "`import hvd_dgc.torch as hvd`, then `hvd.DistributedOptimizer(optimizer, compression=dgc)`"
-        " or `hvd.allreduce(tensor, name=..., compression=dgc)`."
-    ),
-    "tensorflow": (
-        "In TensorFlow, DGC works inside the optimizer, where it can correct the momentum. Use "
-        "`import hvd_dgc.tensorflow as hvd`, a plain `tf.GradientTape`, and "
-        "`optimizer = hvd.DistributedOptimizer(optimizer, compression=dgc)`."
-    ),
-}

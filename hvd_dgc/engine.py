@@ -12,7 +12,7 @@ from hvd_dgc.options import Options
 from hvd_dgc.plan import Plan, TensorSpec, fingerprint, make_plan
 from hvd_dgc.rules import Rule
 from hvd_dgc.schedule import DENSE
-from hvd_dgc.state import Slot, slots_of
+from hvd_dgc.state import Scope, Slot, slots_of
 from hvd_dgc.version import __version__
 
 AUDIT_PERIOD = 256  # steps between comparisons of the ranks' weights
@@ -78,6 +78,10 @@ class Engine:
     def has_diverged(self, steps_taken: int) -> bool:
         """Whether the slots of local scope differ between ranks."""
         return steps_taken > 0 and not self.plan(steps_taken - 1).averaged
+
+    def tolerates_own(self, scope: Scope, step: int) -> bool:
+        """Whether a slot may start that step with one rank's values. Dense steps forbid it."""
+        return self.workers == 1 or (scope is Scope.LOCAL and not self.plan(step).averaged)
 
     def step(self, plan: Plan, kernels: Kernels, communicator: Communicator | None) -> None:
         """Straight-line calls that never look at a value, so TensorFlow can trace them."""

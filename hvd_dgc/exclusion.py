@@ -24,9 +24,16 @@ def checked(exclude: Exclude | None) -> tuple[Pattern, ...] | Callable[..., bool
 def excluded(exclude: Exclude | None, parameters: Sequence[tuple[str, Any]]) -> list[bool]:
     """Whether `exclude` covers each of the named parameters."""
     if callable(exclude):
-        required = sum(p.default is p.empty for p in inspect.signature(exclude).parameters.values())
-        return [bool(exclude(*named[: max(required, 1)])) for named in parameters]
+        count = 1 if needs_names(exclude) else 2
+        return [bool(exclude(*named[:count])) for named in parameters]
     return [any(_matches(pattern, name) for pattern in exclude or ()) for name, _ in parameters]
+
+
+def needs_names(exclude: Exclude | None) -> bool:
+    """Whether it has nothing but names to go by."""
+    if not callable(exclude):
+        return bool(exclude)
+    return sum(p.default is p.empty for p in inspect.signature(exclude).parameters.values()) < 2
 
 
 def warn_of_idle_patterns(exclude: Exclude | None, names: Sequence[str]) -> None:

@@ -35,3 +35,12 @@ class Rule:
 
 PLAIN = Rule("SGD", ())
 MOMENTUM = Rule("SGD", (Moment("momentum_buffer", Column.MOMENTUM, Column.MOMENTUM),))
+LARS = Rule("LARS", (Moment("velocity", Column.MOMENTUM, Column.MOMENTUM),), adaptive=True)
+
+# In sparse steps the residual takes the place of the first moment.
+_ADAM_MOMENTS = (
+    Moment("exp_avg", Column.MOMENTUM, Column.RESIDUAL),
+    Moment("exp_avg_sq", Column.VARIANCE, Column.VARIANCE),
+)
+ADAM = Rule("Adam", _ADAM_MOMENTS, adam=True)
+LAMB = Rule("LAMB", _ADAM_MOMENTS, adam=True, adaptive=True)

@@ -1,11 +1,17 @@
 """The state table: the arrays that a tensor needs, and which of them differ between ranks."""
 
+import uuid
 from dataclasses import dataclass
 from enum import Enum, auto
 
 from hvd_dgc.native.abi import Column
 from hvd_dgc.plan import TensorSpec
 from hvd_dgc.rules import Moment, Rule
+
+FORMAT_VERSION = 1  # of saved optimizer state, in every framework
+
+# An elastic job renumbers its ranks, and a survivor must still know its own state.
+THIS_PROCESS = uuid.uuid4().hex
 
 _RESIDUAL = Moment("residual", Column.RESIDUAL, Column.RESIDUAL)
 _MASTER = Moment("master", Column.MASTER, Column.MASTER)
@@ -43,3 +49,16 @@ def slots_of(rule: Rule, tensor: TensorSpec) -> list[Slot]:
     if tensor.dtype is not tensor.dtype.state:
         slots.append(Slot(_MASTER, Scope.REPLICATED))
     return slots
+
+
+def check_version(version: int) -> None:
+    if version > FORMAT_VERSION:
+        raise ValueError(
+            f"This optimizer state has format version {version}, and this hvd-dgc reads up to "
+            f"{FORMAT_VERSION}. Upgrade it."
+        )
+
+
+def is_own(saved_by_rank: int, saved_by_process: str, rank: int) -> bool:
+    """Whether this rank may take saved slots of local scope. No two ranks ever may."""
+    return saved_by_rank == rank or saved_by_process == THIS_PROCESS

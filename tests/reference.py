@@ -40,3 +40,30 @@ class SgdReference:
             sent[rank, chosen] = v[chosen]
             v[chosen] = self.u[rank, chosen] = 0
         return sent.mean(axis=0)
+
+
+def trust_ratio(weights, direction, coefficient=1.0, decay=0.0, epsilon=0.0):
+    w, d = np.linalg.norm(weights), np.linalg.norm(direction)
+    return coefficient * w / (d + decay * w + epsilon) if w and d else 1.0
+
+
+def lars(w, gradients, lrs, *, momentum, decay, adapts=True, nesterov=False, **options):
+    w, u = np.array(w, np.float64), 0
+    for g, lr in zip(gradients, lrs, strict=True):
+        g = options.get("rescale_grad", 1) * np.array(g, np.float64)
+        q = trust_ratio(w, g, options.get("lars_coeff", 0.001), decay, options.get("epsilon", 0))
+        if options.get("clip") and np.any(w) and np.any(g):
+            q = min(q / lr, 1)
+        step = lr * (q if adapts else 1) * (g + decay * w)
+        u = momentum * u + step
+        w -= step + momentum * u if nesterov else u
+    return w
+
+
+def lamb(w, gradients, lrs, *, decay, epsilon, adapts=True, betas=(0.9, 0.999)):
+    w, m, s = np.array(w, np.float64), 0, 0
+    for t, (g, lr) in enumerate(zip(np.array(gradients, np.float64), lrs, strict=True), start=1):
+        m, s = betas[0] * m + (1 - betas[0]) * g, betas[1] * s + (1 - betas[1]) * g**2
+        r = m / (1 - betas[0] ** t) / (np.sqrt(s / (1 - betas[1] ** t)) + epsilon) + decay * w
+        w -= lr * (trust_ratio(w, r) if adapts else 1) * r
+    return w

@@ -142,6 +142,9 @@ def _settle_model(optimizer: Optimizer, weights: list[Tensor]) -> tuple[Tensor, 
     if LEDGER in state:
         kept = state[LEDGER][: len(ledger)]
         ledger[: len(kept)] = kept
+    for note, parameter in enumerate(parameters, start=1):
+        if "step" in optimizer.state.get(parameter, ()):  # from torch's own Adam
+            ledger[note, Note.AGE] = float(optimizer.state[parameter].pop("step"))
     state[LEDGER] = ledger
     state[STEP] = torch.tensor(int(state.get(STEP, 0)), device="cpu")
     return ledger, state[STEP]

@@ -1,6 +1,5 @@
 """The optimizer that `compression=DGC(...)` gives."""
 
-import inspect
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -8,13 +7,13 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor
-from torch.optim import SGD, Optimizer
+from torch.optim import Optimizer
 
 from hvd_dgc import checks, exclusion
-from hvd_dgc._torch import state_dicts
+from hvd_dgc._torch import methods, state_dicts
 from hvd_dgc._torch.binding import Binding, named_parameters_of, parameters_of
 from hvd_dgc._torch.communicator import TorchCommunicator
-from hvd_dgc._torch.methods import Method, Sgd
+from hvd_dgc._torch.methods import Method
 from hvd_dgc._torch.optimizer import FusedOptimizer
 from hvd_dgc._torch.window import Window
 from hvd_dgc.engine import AUDIT_PERIOD, Stats
@@ -40,8 +39,7 @@ class DGCOptimizer(FusedOptimizer):
     ) -> None:
         self._method = _method_of(optimizer)
         super().__init__(optimizer.param_groups, optimizer.defaults)
-        self.param_groups = optimizer.param_groups
-        self._wrapped = optimizer
+        self.share_groups_with(optimizer)
         self._options = options
         self._communicator = communicator
         self._names = _names_of(optimizer, named_parameters, options)
@@ -50,8 +48,9 @@ class DGCOptimizer(FusedOptimizer):
         self._saw_scaler = False
         self._steps_since_start = 0
 
-        self.load_state_dict(optimizer.state_dict())
-        optimizer.state = self.state
+        if optimizer.state:
+            self.load_state_dict(optimizer.state_dict())
+        vars(optimizer).update(state=self.state, _binding=None)
         binding = self._bind()
         binding.engine.announce(options, communicator.rank)
         plan = binding.engine.plan(binding.step)
@@ -91,7 +90,7 @@ class DGCOptimizer(FusedOptimizer):
 
     def add_param_group(self, param_group: dict[str, object]) -> None:
         # While the base class is being set up, the groups are the wrapped optimizer's own.
-        if hasattr(self, "_wrapped"):
+        if self._wrapped:
             self._wrapped.add_param_group(param_group)
         else:
             super().add_param_group(param_group)
@@ -138,7 +137,6 @@ class DGCOptimizer(FusedOptimizer):
             self._exchange_and_update(binding)
         window.open()
         window.expects_scaler = self._saw_scaler
-        self._wrapped._opt_called = True  # type: ignore[attr-defined]  # for its schedulers
 
     def _exchange_and_update(self, binding: Binding) -> None:
         engine, kernels, step = binding.engine, binding.kernels, binding.step
@@ -169,11 +167,11 @@ class DGCOptimizer(FusedOptimizer):
 
 
 def _method_of(optimizer: Optimizer) -> Method:
-    # The kernels take the step, so a subclass's own `step` would be skipped in silence.
-    if inspect.unwrap(type(optimizer).step) is inspect.unwrap(SGD.step):
-        return Sgd()
-    kind = f"{type(optimizer).__module__}.{type(optimizer).__qualname__}"
-    raise TypeError(f"DGC works with torch.optim.SGD, not with the step of {kind}.")
+    method = None if isinstance(optimizer, DGCOptimizer) else methods.of(optimizer)
+    if not isinstance(method, methods.Sgd | methods.Lars):
+        kind = f"{type(optimizer).__module__}.{type(optimizer).__qualname__}"
+        raise TypeError(f"DGC works with SGD and LARS, not with the step of {kind}.")
+    return method
 
 
 def _names_of(
@@ -191,9 +189,12 @@ def _names_of(
     names = {parameter: name for name, parameter in reversed(named)}
     if named_parameters is not None and any(p not in names for p in parameters_of(optimizer)):
         raise ValueError("named_parameters leaves out some of the optimizer's parameters")
-    if options.exclude and not callable(options.exclude):
-        if not names and "param_names" not in optimizer.param_groups[0]:
-            raise ValueError("exclude matches names, so pass named_parameters too")
-        own_names = [name for name, _ in named_parameters_of(optimizer, names)]
-        exclusion.warn_of_idle_patterns(options.exclude, own_names + list(names.values()))
+    if (
+        not names
+        and "param_names" not in optimizer.param_groups[0]
+        and exclusion.needs_names(options.exclude)
+    ):
+        raise ValueError("exclude matches names, so pass named_parameters too")
+    own_names = [name for name, _ in named_parameters_of(optimizer, names)]
+    exclusion.warn_of_idle_patterns(options.exclude, own_names + list(names.values()))
     return names

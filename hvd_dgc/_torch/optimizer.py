@@ -23,13 +23,22 @@ class FusedOptimizer(Optimizer):
     _options: Options | None = None
     _names: Mapping[Tensor, str] = {}
     _binding: Binding | None = None
+    _wrapped: Optimizer | None = None
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = closure() if closure else None
         with torch.no_grad():
             self._take_step()
+        wrapped = self._wrapped
+        while wrapped is not None:
+            wrapped._opt_called = True  # type: ignore[attr-defined]  # or its schedulers would warn
+            wrapped = getattr(wrapped, "_wrapped", None)
         return loss
+
+    def share_groups_with(self, optimizer: Optimizer) -> None:
+        """Lets a scheduler that holds the wrapped optimizer act on this one."""
+        self.param_groups, self._wrapped = optimizer.param_groups, optimizer
 
     def state_dict(self) -> StateDict:
         binding = self._bind()
@@ -107,21 +116,22 @@ class FusedOptimizer(Optimizer):
         if len(saved) != len(named):
             raise ValueError(f"The state is for {len(saved)} parameters, not {len(named)}.")
         engine = self._bind().engine
-        # Dense steps on several workers need equal state, so they cannot use what is one rank's.
-        may_differ = not engine.plan(state_dicts.steps_taken(packed)).averaged
+        step = state_dicts.steps_taken(packed)
         known = {STEP, LEDGER, "master", "residual", *self._method.state_names}
         state = {}
         for (name, parameter), (shared, own), local_names in zip(
             named, saved, self._slot_names(Scope.LOCAL), strict=True
         ):
-            usable = own.keys() if engine.workers == 1 else local_names if may_differ else ()
-            arrays = shared | {key: array for key, array in own.items() if key in usable}
+            scopes = {key: Scope.LOCAL if key in local_names else Scope.REPLICATED for key in own}
+            arrays = shared | {
+                key: own[key] for key in own if engine.tolerates_own(scopes[key], step)
+            }
             for key, array in arrays.items():
                 if key not in known:
                     raise ValueError(
                         f"The state has {key!r}, which {engine.rule.name} does not use."
                     )
-                if key not in (STEP, LEDGER) and array.shape != parameter.shape:
+                if key not in (STEP, LEDGER, "step") and array.shape != parameter.shape:
                     raise ValueError(
                         f"The saved {key} of {name} has the shape {list(array.shape)}, "
                         f"not {list(parameter.shape)}."

@@ -4,19 +4,15 @@
 kept apart under "hvd_dgc", so that no broadcast and no shared file can copy it to another rank.
 """
 
-import uuid
 from collections.abc import Collection, Sequence
 from typing import Any
 
 from torch import Tensor
 
 from hvd_dgc._torch.binding import LEDGER, STEP
+from hvd_dgc.state import FORMAT_VERSION, THIS_PROCESS, check_version, is_own
 
 KEY = "hvd_dgc"
-FORMAT_VERSION = 1
-
-# An elastic job renumbers its ranks, and a survivor must still know its own state.
-_THIS_PROCESS = uuid.uuid4().hex
 
 StateDict = dict[str, Any]
 
@@ -34,7 +30,7 @@ def pack(
     extra = {
         "version": FORMAT_VERSION,
         "rank": rank,
-        "process": _THIS_PROCESS,
+        "process": THIS_PROCESS,
         "diverged": diverged,
         "local": local,
     }
@@ -44,17 +40,13 @@ def pack(
 def unpack(state_dict: StateDict, rank: int) -> list[tuple[StateDict, StateDict]]:
     """For each parameter: the arrays that all ranks share, and those that are this rank's alone."""
     extra = state_dict.get(KEY, {"version": FORMAT_VERSION, "diverged": False, "local": {}})
-    if extra["version"] > FORMAT_VERSION:
-        raise ValueError(
-            f"This optimizer state has format version {extra['version']}, and this hvd-dgc reads "
-            f"up to {FORMAT_VERSION}. Upgrade it."
-        )
+    check_version(extra["version"])
     parts: list[tuple[StateDict, StateDict]] = []
     for index in (index for group in state_dict["param_groups"] for index in group["params"]):
         shared, local = state_dict["state"].get(index, {}), extra["local"].get(index, {})
         if not extra["diverged"]:
             parts.append((shared | local, {}))
-        elif extra["rank"] == rank or extra["process"] == _THIS_PROCESS:
+        elif is_own(extra["rank"], extra["process"], rank):
             parts.append((shared, local))
         else:
             parts.append((shared, {}))

@@ -90,8 +90,9 @@ _TO_HAND_OVER = (
         "horovod/_keras/callbacks.py",
         """
     def on_train_begin(self, logs=None):
-        if hasattr(self.model.optimizer, 'broadcast_before_first_step'):
-            self.model.optimizer.broadcast_before_first_step(self.model, self.root_rank)
+        optimizer = getattr(self.model.optimizer, 'inner_optimizer', self.model.optimizer)
+        if hasattr(optimizer, 'broadcast_before_first_step'):
+            optimizer.broadcast_before_first_step(self.model, self.root_rank)
             self.broadcast_done = True
 
 """,

@@ -63,8 +63,10 @@ struct Step {
     // At the first sparse step, a velocity gives up its rate and Adam's moments start again.
     bool turning = sparse && !note.compressed;
     if (turning && settings.velocity) carry = note.unit ? settings.momentum / note.unit : 0;
+    // A job that has shrunk to one worker turns the other way.
+    if (!sparse && note.compressed && settings.velocity) carry = settings.momentum * note.unit;
     variance_carry = turning ? 0 : beta2;
-    residual_carry = !turning;
+    residual_carry = sparse == bool(note.compressed);
     int64_t steps = turning ? 1 : int64_t(note.age) + 1;
     double correction = adam ? sqrt(1 - power(settings.beta2, steps)) : 1;
     unbias1 = adam ? 1 / (1 - power(settings.momentum, steps)) : 1;
@@ -88,6 +90,7 @@ struct Step {
   DGC_INLINE S update(Element<S>& x) const {
     S h = decayed(x);
     if constexpr (adam) {
+      x.u *= residual_carry;
       x.u = flush(x.u + fresh1 * (h - x.u));
       S direction = std::fma(shrink, x.w, unbias1 * x.u / deviation(x, h));
       x.w = std::fma(-rate, direction, x.w);

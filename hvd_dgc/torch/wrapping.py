@@ -48,13 +48,9 @@ def DistributedOptimizer(
         _accept_set_to_none(type(dense))
         return dense
 
-    if op not in (hvd.Average, hvd.Sum):
-        raise ValueError("DGC supports op=Average and op=Sum only.")
     if num_groups or groups:
         raise ValueError("DGC sends one message a step, so groups and num_groups do not apply.")
-    factor = checks.number("gradient_predivide_factor", gradient_predivide_factor, positive=True)
-    if factor != 1 and op != hvd.Average:
-        raise ValueError("gradient_predivide_factor needs op=Average.")
+    factor = checks.predivide_factor(hvd, op, gradient_predivide_factor)
     return DGCOptimizer(
         optimizer,
         compression,

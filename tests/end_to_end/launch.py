@@ -31,6 +31,14 @@ def horovodrun(ranks, *arguments, timeout=300):
 def pytest_on_ranks(ranks, file, *arguments, timeout=300):
     """Runs a file of tests in which every rank takes part in every test."""
     path = Path(__file__).with_name(file)
-    options = ("-x", "-q", "--tb=short", "-p", "no:cacheprovider", "--timeout=120")
+    options = (
+        "-x",
+        "-q",
+        "--tb=short",
+        "-p",
+        "no:cacheprovider",
+        "--timeout=120",
+        "--timeout-method=thread",
+    )
     output = horovodrun(ranks, "-m", "pytest", *options, path, *arguments, timeout=timeout)
     assert output.count(" passed") == ranks, output

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import hvd_dgc.torch as hvd
-from hvd_dgc import DGC, ExchangeError
+from hvd_dgc import DGC, LAMB, LARS, ExchangeError
 from tests.pytorch.helpers import (
     SGD,
     SMALL,
@@ -139,3 +139,24 @@ def test_difference_between_ranks_is_named_everywhere():
     optimizer = wrap(model, DGC(0.9 if hvd.rank() else 0.5))
     with pytest.raises(ExchangeError, match=r"0\.5 from step 0 on rank 0, but 0\.9"):
         train(model, optimizer, hvd.rank(), [0])
+
+
+@pytest.mark.parametrize("module", [hvd, horovod.torch])
+@pytest.mark.parametrize("method", ["LARS", "LAMB"])
+def test_lars_and_lamb_inside_the_dense_optimizer(module, method):
+    def make(model):
+        if method == "LAMB":
+            return LAMB(torch.optim.AdamW(model.parameters(), 0.01))
+        return LARS(torch.optim.SGD(model.named_parameters(), **SGD), 0.05, exclude=["0"])
+
+    model, alone = perceptron(), perceptron()
+    optimizer, local = (
+        module.DistributedOptimizer(make(model), model.named_parameters()),
+        make(alone),
+    )
+    module.broadcast_optimizer_state(optimizer, root_rank=0)
+    for step in range(3):
+        local.zero_grad()
+        (sum(loss_of(alone, step, rank) for rank in range(RANKS)) / RANKS).backward()
+        local.step()
+    torch.testing.assert_close(train(model, optimizer, hvd.rank(), range(3)), weights_of(alone))

@@ -35,6 +35,8 @@ def device(request, monkeypatch, tmp_path_factory):
     if request.param == "emulated_cuda":
         library = emulated_cuda(tmp_path_factory.getbasetemp())
     else:
-        library = native.Library(request.config.getoption("library") or native.path_of(request.param))
+        library = native.Library(
+            request.config.getoption("library") or native.path_of(request.param)
+        )
     monkeypatch.setattr(native, "library", lambda _: library)
     return "cuda" if request.param == "cuda" else "cpu"

@@ -120,7 +120,8 @@ inline void pack_sketches(const dgc_call& call, const Workspace& workspace) {
       for (int j = 0; j < DGC_BUCKETS; ++j)
         sums[row.sketch * DGC_BUCKETS + j] += workspace.rows[i].partials[tile].sketch[j];
   }
-  std::transform(sums.begin(), sums.end(), Payload(call).sketch(0), narrow<BFloat>);
+  BFloat* sketches = Payload(call).sketch(0);
+  for (size_t i = 0; i < sums.size(); ++i) sketches[i] = narrow<BFloat>(sums[i]);
 }
 
 inline uint64_t checksum(const dgc_call& call) {

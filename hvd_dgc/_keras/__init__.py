@@ -1,0 +1,1 @@
+"""Everything for TensorFlow and Keras that does not need Horovod."""

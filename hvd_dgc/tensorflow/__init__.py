@@ -1,0 +1,14 @@
+"""`horovod.tensorflow`, extended: `import hvd_dgc.tensorflow as hvd`."""
+
+from hvd_dgc.environment import require_horovod
+
+require_horovod("tensorflow")
+
+from horovod.tensorflow import *  # noqa: F403
+
+globals().pop("keras", None)  # Horovod's subpackage, if it is loaded, would hide ours
+
+from hvd_dgc.compressor import DGC as DGC
+from hvd_dgc.tensorflow.broadcasting import broadcast_variables as broadcast_variables
+from hvd_dgc.tensorflow.loops import DistributedGradientTape as DistributedGradientTape
+from hvd_dgc.tensorflow.loops import DistributedOptimizer as DistributedOptimizer

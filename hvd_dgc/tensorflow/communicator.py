@@ -1,0 +1,102 @@
+"""Horovod as the transport."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import horovod.tensorflow as hvd
+import tensorflow as tf
+
+from hvd_dgc.exchange import Pending
+
+_opened: Counter[int] = Counter()
+
+
+@dataclass
+class HorovodCommunicator:
+    """A rank outside the process set trains alone.
+
+    Every collective has a name of ours. TensorFlow's own names depend on how a rank happened to
+    trace its graph, and Horovod matches collectives by name.
+    """
+
+    process_set: hvd.ProcessSet
+    compression: Any = hvd.Compression.none
+    predivide_factor: float = 1.0
+    sparse_as_dense: bool = False
+    device_dense: str = ""
+    device_sparse: str = ""
+
+    @property
+    def rank(self) -> int:
+        return int(self.process_set.rank()) if self._included else 0
+
+    @property
+    def size(self) -> int:
+        return int(self.process_set.size()) if self._included else 1
+
+    def allgather(self, array: tf.Tensor, name: str) -> Pending:
+        with tf.device(self.device_sparse):
+            gathered = hvd.allgather(array, **self._where(name))
+        return lambda: gathered
+
+    def allreduce(self, array: tf.Tensor, name: str) -> Pending:
+        total = hvd.allreduce(
+            array, op=hvd.Sum, device_dense=self.device_dense, **self._where(name)
+        )
+        return lambda: total
+
+    def average(self, gradients: Sequence[Any]) -> list[Any]:
+        """Horovod's usual step: one collective for each gradient, as soon as it is computed."""
+        if self.size == 1:
+            return list(gradients)
+        if tf.executing_eagerly():
+            return list(self._average_in_graph(list(gradients)))
+        return [self._mean(gradient, f"gradient{i}") for i, gradient in enumerate(gradients)]
+
+    @cached_property
+    def _average_in_graph(self) -> Any:
+        """Eager collectives would wait for each other."""
+        return tf.function(self.average, autograph=False, reduce_retracing=True)
+
+    def _mean(self, gradient: Any, name: str) -> Any:
+        dtype = gradient.dtype
+        wide = tf.float32 if dtype == tf.bfloat16 else dtype  # Horovod has no bfloat16
+        if isinstance(gradient, tf.IndexedSlices) and not self.sparse_as_dense:
+            values = self.allgather(tf.cast(gradient.values, wide), f"{name}.values")()
+            indices = self.allgather(gradient.indices, f"{name}.indices")()
+            return tf.IndexedSlices(
+                tf.cast(values / self.size, dtype), indices, gradient.dense_shape
+            )
+        mean = hvd.allreduce(
+            tf.cast(tf.convert_to_tensor(gradient), wide),
+            compression=self.compression,
+            device_dense=self.device_dense,
+            prescale_factor=1 / self.predivide_factor,
+            postscale_factor=self.predivide_factor,
+            **self._where(name),
+        )
+        return tf.cast(mean, dtype)
+
+    @property
+    def _included(self) -> bool:
+        hvd.size()  # raises if Horovod is not initialised
+        return bool(self.process_set.included())
+
+    @cached_property
+    def _prefix(self) -> str:
+        """Numbered at its first collective, which all ranks reach in the same order."""
+        _opened[self.process_set.process_set_id] += 1
+        return f"dgc{_opened[self.process_set.process_set_id]}"
+
+    def _where(self, name: str) -> dict[str, Any]:
+        # The prefix already tells optimizers apart, and ranks whose shapes differ must still meet.
+        name = re.sub(r"^dgc\.\w+", "message", name).replace(".", "_")
+        return {
+            "name": f"{self._prefix}_{name}",
+            "ignore_name_scope": True,
+            "process_set": self.process_set,
+        }

@@ -1,0 +1,230 @@
+"""What `DistributedOptimizer` puts before a Keras optimizer's own class."""
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any
+
+import horovod.tensorflow as hvd
+import numpy as np
+import tensorflow as tf
+
+from hvd_dgc import exclusion
+from hvd_dgc._keras.optimizer import Fused, name_of, rebuilt
+from hvd_dgc._keras.patches import OutsideXla
+from hvd_dgc._keras.state import VERSION_KEY
+from hvd_dgc.engine import Engine, Stats
+from hvd_dgc.options import Options
+from hvd_dgc.plan import Plan
+from hvd_dgc.state import FORMAT_VERSION
+from hvd_dgc.tensorflow import broadcasting
+from hvd_dgc.tensorflow.communicator import HorovodCommunicator
+
+ASSET = "hvd_dgc.json"
+
+
+class Distributed(OutsideXla):
+    """What the dense and the compressed optimizer share."""
+
+    # Keras's and the wrapped class's.
+    _trainable_variables: list[Any]
+    gradient_accumulation_steps: int | None
+
+    def connect(self, communicator: HorovodCommunicator, arguments: dict[str, Any]) -> None:
+        """`arguments` are those of DistributedOptimizer that change the arithmetic."""
+        # Keras accumulates a mean over the passes, and Horovod by default a sum.
+        passes = (
+            1
+            if arguments["average_aggregated_gradients"]
+            else arguments["backward_passes_per_step"]
+        )
+        gain = float(passes * (communicator.size if arguments["op"] == hvd.Sum else 1))
+        self.__dict__.update(_communicator=communicator, _arguments=arguments, _gain=gain)
+        self.__dict__.update(_rank=communicator.rank, _workers=communicator.size)
+
+    _communicator: HorovodCommunicator
+    _arguments: dict[str, Any]
+    _gain: float
+
+    @tf.autograph.experimental.do_not_convert
+    def apply(self, grads: Any, trainable_variables: Any = None) -> Any:
+        # Another rank may have a gradient where this one has none.
+        variables = (
+            self._trainable_variables if trainable_variables is None else list(trainable_variables)
+        )
+        if any(gradient is not None for gradient in grads):
+            pairs = zip(grads, variables, strict=True)
+            grads = [_zeros_for(v) if g is None else g for g, v in pairs]
+        return super().apply(grads, variables)
+
+    def true_everywhere(self, flag: tf.Tensor) -> tf.Tensor:
+        if self._communicator.size == 1:
+            return flag
+        objections = self._communicator.allreduce(tf.cast(~flag, tf.float32), "vote")()
+        return tf.equal(objections, 0)
+
+    def broadcast_before_first_step(self, model: Any, root_rank: int) -> None:
+        """Takes over from Horovod's own BroadcastGlobalVariablesCallback."""
+        broadcasting.before_first_step(model, root_rank)
+
+    def get_config(self) -> dict[str, Any]:
+        """That of the wrapped optimizer, so that a saved model also opens without this package."""
+        own_steps = (self.gradient_accumulation_steps or 1) // self._arguments[
+            "backward_passes_per_step"
+        ]
+        config: dict[str, Any] = super().get_config()  # type: ignore[misc]
+        return config | {"gradient_accumulation_steps": own_steps if own_steps > 1 else None}
+
+    def save_assets(self, folder: str) -> None:
+        record = {
+            "version": FORMAT_VERSION,
+            "arguments": self._arguments,
+            "dgc": self._saved_options(),
+        }
+        Path(folder, ASSET).write_text(json.dumps(record))
+
+    def _saved_options(self) -> dict[str, Any] | None:
+        return None
+
+
+class Dense(Distributed):
+    """Averages the gradients after Keras has accumulated them, and before it clips them."""
+
+    @tf.autograph.experimental.do_not_convert
+    def apply(self, grads: Any, trainable_variables: Any = None) -> Any:
+        self.__dict__["_averaged"] = False
+        result = super().apply(grads, trainable_variables)
+        # Eagerly, Keras does not visit the update in the passes that only accumulate.
+        if len(grads) and not (self.__dict__["_averaged"] or self.gradient_accumulation_steps):
+            raise RuntimeError(f"{type(self).__name__} stepped without averaging its gradients.")
+        return result
+
+    def _clip_gradients(self, grads: Any) -> Any:
+        self.__dict__["_averaged"] = True
+        means = self._communicator.average(grads)
+        if self._gain != 1:
+            means = [tf.math.scalar_mul(self._gain, mean) for mean in means]
+        return super()._clip_gradients(means)  # type: ignore[misc]
+
+
+class DenseFused(Distributed, Fused):
+    """For LARS and LAMB, whose kernels scale and clip."""
+
+    def _take_step(self, engine: Engine, gradients: list[tf.Tensor], settings: tf.Tensor) -> None:
+        super()._take_step(engine, self._communicator.average(gradients), settings)
+
+
+class Compressed(Distributed, Fused):
+    """Trains with Deep Gradient Compression."""
+
+    _options: Options
+
+    def build(self, variables: Sequence[Any]) -> None:
+        if self.built:
+            return
+        super().build(variables)
+        exclusion.warn_of_idle_patterns(self._options.exclude, list(map(name_of, variables)))
+        self._last_engine = self._engine()
+        self._last_engine.announce(self._options, self._rank)
+        with tf.init_scope(), tf.device("CPU"):
+            # A variable, so that the warm-up can be stretched after a step has been traced.
+            self.__dict__["_schedule_starts"] = tf.Variable(
+                self._stage_starts(), dtype=tf.int64, trainable=False
+            )
+        broadcasting.register(self._state.ledger, self._share_local_state)
+
+    def stats(self) -> Stats:
+        """The sparsity and traffic of this rank's last step."""
+        step = int(self._state.step) if self.built else 0
+        if step == 0:
+            return Stats(0, 0.0, 0, 0, "allreduce")
+        plan = self._last_engine.plan(step - 1)
+        averaged = sum(
+            row.size * (2 if row.dtype.name == "float16" else row.dtype.state.itemsize)
+            for row in plan.rows
+        )
+        sent = plan.message_bytes + averaged * plan.averaged if self._workers > 1 else 0
+        return Stats(step, plan.sparsity, sent, plan.dense_bytes, plan.collective)
+
+    def spread_warm_up(self, steps: int) -> None:
+        """Sets `rampup_step` anew."""
+        self._options = replace(self._options, rampup_step=steps)
+        if self.built:
+            self._engines.clear()
+            self._last_engine = self._engine()
+            self._schedule_starts.assign(self._stage_starts())
+
+    def load_own_variables(self, store: Any) -> None:
+        if VERSION_KEY in set(store.keys()) or "0" not in set(store.keys()) or not self.built:
+            super().load_own_variables(store)
+        else:
+            plain = rebuilt(type(self).__bases__[-1], self)
+            plain.build(self._trainable_variables)
+            plain.load_own_variables(store)
+            self.continue_from(plain)
+
+    def _stage_starts(self) -> list[int]:
+        return [start for start, _ in self._engine().schedule.stages]
+
+    def _stage(self, step: tf.Tensor) -> tf.Tensor:
+        return tf.reduce_sum(tf.cast(self._schedule_starts <= step, tf.int32)) - 1
+
+    def _take_step(self, engine: Engine, gradients: list[tf.Tensor], settings: tf.Tensor) -> None:
+        self._last_engine = engine
+        plans = [engine.plans[sparsity] for _, sparsity in engine.schedule.stages]
+
+        def run(plan: Plan, table: Any) -> Callable[[], None]:
+            def step() -> None:
+                inputs = self._communicator.average(gradients) if plan.averaged else gradients
+                engine.step(
+                    plan, self._kernels(engine, plan, table, inputs, settings), self._communicator
+                )
+
+            return step
+
+        with tf.device("CPU"):
+            stage = self._stage(self._state.step)
+            table = tf.gather(np.stack([plan.table for plan in plans]), stage)
+        dense = [run(plan, table) for plan in plans if plan.averaged]
+        # The densest sparse stage needs every collective that a later one does.
+        sparse = [
+            run(plan, table)
+            for plan in sorted(plans, key=lambda p: p.sparsity)
+            if not plan.averaged
+        ]
+        if dense and sparse:
+            tf.cond(stage < len(dense), dense[0], sparse[0])
+        else:
+            (dense or sparse)[0]()
+
+    def _share_local_state(self, root_rank: int, process_set: hvd.ProcessSet) -> None:
+        """Before its position is broadcast: takes the root's momentum if it is still the common
+        one, and otherwise drops what belongs to another position."""
+        step = self._state.step.read_value()
+        root_step = broadcasting.roots_value(step, "dgc_step", root_rank, process_set)
+        schedule = self._engine().schedule
+        first_sparse = min((start for start, sparsity in schedule.stages if sparsity), default=0)
+        for index, variable in enumerate(self._state.local_variables()):
+            value = tf.where(step == root_step, variable, tf.zeros_like(variable))
+            if first_sparse:
+                common = broadcasting.roots_value(
+                    variable, f"dgc_local{index}", root_rank, process_set
+                )
+                value = tf.where(root_step <= first_sparse, common, value)
+            variable.assign(value)
+
+    def _saved_options(self) -> dict[str, Any]:
+        options = {field.name: getattr(self._options, field.name) for field in fields(Options)}
+        named = [(name_of(variable), variable) for variable in self._trainable_variables]
+        if self.built:
+            # Positions, since a predicate cannot be saved and a loaded model may have other names.
+            options["exclude"] = exclusion.excluded(options["exclude"], named)
+        elif options["exclude"]:
+            raise ValueError("Call optimizer.build(model.trainable_variables) before saving.")
+        return options
+
+
+def _zeros_for(variable: Any) -> tf.Tensor:
+    """Computed, since TensorFlow would fold or merge the collectives of constant zeros."""
+    return tf.cast(tf.math.is_nan(variable), variable.dtype)
