@@ -91,29 +91,31 @@ __device__ S receive(const dgc_call& call, const dgc_row& row, int64_t i) {
   return sum / S(call.ranks);
 }
 
-// A dense step on one span. A trial stores nothing but the norms that the trust ratio needs.
-template <bool trial, class T, class S, bool adam>
+// A pass of a dense step over one span.
+template <Pass pass, class T, class S, bool adam>
 __device__ void update(const Job& job, const Tensor<T>& tensor, const Step<S, adam>& step,
                        Place place) {
-  bool averaged = tensor.row.route == DGC_AVERAGED;
+  using Touches = Access<adam, pass>;
   S weight_squares = 0, squares = 0;
+  auto gradient = [&](int64_t i) {
+    return tensor.row.route == DGC_AVERAGED ? widen(tensor.gradient[i])
+                                            : receive<S>(job.call, tensor.row, i);
+  };
   auto load = [&](int64_t i) {
-    return Element<S>{averaged ? widen(tensor.gradient[i]) : receive<S>(job.call, tensor.row, i),
-                      tensor.weight(i), trial && !adam ? 0 : read_or_zero(tensor.momentum, i),
+    return Element<S>{Touches::reads_gradient ? gradient(i) : 0, tensor.weight(i),
+                      Touches::reads_moments ? read_or_zero(tensor.momentum, i) : 0,
                       adam ? tensor.variance[i] : 0, 0};
   };
   for_span(tensor.row, place.block, load, [&](int64_t i, Element<S> x, bool inside) {
     if (!inside) return;
     weight_squares += x.w * x.w;
-    S direction = step.update(x);
+    S direction = step.template update<pass>(x);
     squares += direction * direction;
-    if constexpr (!trial) {
-      tensor.set_weight(i, x.w);
-      if (tensor.momentum) tensor.momentum[i] = x.u;
-      if constexpr (adam) tensor.variance[i] = x.s;
-    }
+    if (Touches::writes_moments && tensor.momentum) tensor.momentum[i] = x.u;
+    if (Touches::writes_moments && adam) tensor.variance[i] = x.s;
+    if (pass != kFirstHalf) tensor.set_weight(i, x.w);
   });
-  if constexpr (trial) {
+  if constexpr (pass == kFirstHalf) {
     double weights = block_sum<double>(weight_squares), directions = block_sum<double>(squares);
     if (threadIdx.x == 0) {
       job.partial(place.row, place.block).weight_squares = weights;
@@ -122,18 +124,19 @@ __device__ void update(const Job& job, const Tensor<T>& tensor, const Step<S, ad
   }
 }
 
-template <bool trial>
+// Each span belongs to kWhole or to both halves, and leaves the other launches at once.
+template <Pass pass>
 __global__ void __launch_bounds__(kThreads, 3) step_spans(Job job) {
   if (job.faulty()) return;
   Place place = job.place(kDenseSpans);
   with_tensor(job.call, place.row, [&](auto tensor) {
-    if (trial ? !tensor.has_trial() : tensor.skipped()) return;
-    if (tensor.row.k) return descend_everywhere(job, tensor, place);
+    if (tensor.skipped() || tensor.takes_two_passes() == (pass == kWhole)) return;
+    if (pass == kWhole && tensor.row.k) return descend_everywhere(job, tensor, place);
     auto scale = [&] {
       return tensor.row.route == DGC_AVERAGED ? job.gain(1) * tensor.settings.gradient_scale : 1;
     };
-    with_shared_step(job, tensor, scale, trial ? 1 : job.trust[place.row],
-                     [&](auto step) { update<trial>(job, tensor, step, place); });
+    with_shared_step(job, tensor, scale, pass == kFirstHalf ? 1 : job.trust[place.row],
+                     [&](auto step) { update<pass>(job, tensor, step, place); });
   });
 }
 
@@ -142,7 +145,7 @@ __global__ void __launch_bounds__(kThreads) find_trust(Job job) {
   int64_t index = blockIdx.x;
   with_tensor(job.call, index, [&](auto tensor) {
     double weights = 0, directions = 0;
-    if (tensor.has_trial()) {
+    if (tensor.takes_two_passes()) {
       weights = job.total(index, &Partial::weight_squares);
       directions = job.total(index, &Partial::squares);
     }
@@ -161,9 +164,10 @@ inline void apply(Launcher& launcher, const dgc_call& call) {
   const dgc_plan& plan = *call.plan;
   if (call.payload) launcher.launch(check_payloads, launcher.blocks[kTiles] + 1);
   if (call.clip_norm && is_averaged(plan)) measure(launcher, launcher.gradient_squares());
-  if (plan.adaptive) launcher.launch(step_spans<true>, launcher.blocks[kDenseSpans]);
+  if (plan.adaptive) launcher.launch(step_spans<kFirstHalf>, launcher.blocks[kDenseSpans]);
   launcher.launch(find_trust, plan.rows);
-  launcher.launch(step_spans<false>, launcher.blocks[kDenseSpans]);
+  if (plan.adaptive) launcher.launch(step_spans<kSecondHalf>, launcher.blocks[kDenseSpans]);
+  launcher.launch(step_spans<kWhole>, launcher.blocks[kDenseSpans]);
   launcher.launch(descend_at_entries, launcher.blocks[kTiles]);
   launcher.launch(close_step, 1);
 }

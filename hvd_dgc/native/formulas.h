@@ -39,6 +39,17 @@ DGC_INLINE double gradient_gain(const dgc_call& call, double spread, double squa
   return gain * least(1.0, call.clip_norm * spread / (gain * sqrt(squares) + 1e-6));
 }
 
+// A dense step with a trust ratio takes two passes, since the ratio needs whole norms.
+enum Pass { kWhole, kFirstHalf, kSecondHalf };
+
+// What a pass touches. Adam updates its moments in the first half, and SGD in the second.
+template <bool adam, Pass pass>
+struct Access {
+  static constexpr bool writes_moments = pass != (adam ? kSecondHalf : kFirstHalf);
+  static constexpr bool reads_moments = adam || writes_moments;
+  static constexpr bool reads_gradient = !adam || writes_moments;
+};
+
 // The coefficients of one tensor's step, and what they do to an element.
 template <class S, bool adam>
 struct Step {
@@ -78,7 +89,8 @@ struct Step {
   DGC_INLINE void accumulate(Element<S>& x) const {
     S h = decayed(x);
     if constexpr (adam) {
-      x.v = residual_carry * x.v + h / deviation(x, h);
+      update_variance(x, h);
+      x.v = residual_carry * x.v + h / deviation(x);
     } else {
       x.u = flush(carry * x.u + h);
       x.v += heading(x.u, h);
@@ -86,13 +98,17 @@ struct Step {
     x.w *= shrink;
   }
 
-  // A dense step. Returns what the trust ratio takes the norm of.
+  // A pass of a dense step. Returns what the trust ratio takes the norm of.
+  template <Pass pass>
   DGC_INLINE S update(Element<S>& x) const {
     S h = decayed(x);
     if constexpr (adam) {
-      x.u *= residual_carry;
-      x.u = flush(x.u + fresh1 * (h - x.u));
-      S direction = std::fma(shrink, x.w, unbias1 * x.u / deviation(x, h));
+      if constexpr (pass != kSecondHalf) {
+        x.u *= residual_carry;
+        x.u = flush(x.u + fresh1 * (h - x.u));
+        update_variance(x, h);
+      }
+      S direction = std::fma(shrink, x.w, unbias1 * x.u / deviation(x));
       x.w = std::fma(-rate, direction, x.w);
       return direction;
     } else {
@@ -114,10 +130,11 @@ struct Step {
     return std::fma(lookahead, u, bit_cast<S>(bit_cast<Key<S>>(h) & nesterov_mask));
   }
 
-  DGC_INLINE S deviation(Element<S>& x, S h) const {
+  DGC_INLINE void update_variance(Element<S>& x, S h) const {
     x.s = flush(variance_carry * x.s + fresh2 * h * h);
-    return std::sqrt(x.s) * unbias2 + epsilon;
   }
+
+  DGC_INLINE S deviation(const Element<S>& x) const { return std::sqrt(x.s) * unbias2 + epsilon; }
 };
 
 // Whether a sparse step has to read the weights at all.

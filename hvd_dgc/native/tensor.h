@@ -35,8 +35,7 @@ struct Tensor {
 
   DGC_INLINE bool skipped() const { return row.route == DGC_AVERAGED && !gradient; }
 
-  // A dense step with a trust ratio is tried first, to measure its norms.
-  DGC_INLINE bool has_trial() const { return !row.k && settings.trust && !skipped(); }
+  DGC_INLINE bool takes_two_passes() const { return !row.k && settings.trust && !skipped(); }
 
   DGC_INLINE S weight(int64_t i) const {
     return true_weight(weights[i], has_master<T> ? master[i] : S(0));
@@ -83,12 +82,12 @@ DGC_INLINE State<T>* destination(const dgc_call& call, const Tensor<T>& tensor) 
 // The route DGC_AVERAGED is for all of a plan's rows or for none.
 DGC_INLINE bool is_averaged(const dgc_plan& plan) { return plan.sketches == 0; }
 
-// The factor on a tensor's learning rate, given the sums of squares from its trial if it had one.
-// A sparse tensor with a sketch of its own takes that in instead.
+// The factor on a tensor's learning rate, given the sums of squares from a first half if it had
+// one. A sparse tensor with a sketch of its own takes that in instead.
 template <class T>
 DGC_INLINE double trust_of(const dgc_call& call, const Tensor<T>& tensor, double weight_squares,
                            double squares) {
-  if (tensor.has_trial())
+  if (tensor.takes_two_passes())
     return trust_ratio(*call.plan, tensor.settings, sqrt(weight_squares), sqrt(squares));
   if (!tensor.row.sketch) return 1;
   Energies energies(call, tensor.row.sketch);

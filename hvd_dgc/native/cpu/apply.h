@@ -74,46 +74,46 @@ void receive(const dgc_call& call, const dgc_row row, int64_t tile, S* __restric
   for (int64_t i = 0; i < count; ++i) mean[i] /= ranks;
 }
 
-// A dense step on one tile, given that tile of the gradient. A trial stores nothing but the norms
-// that the trust ratio needs.
-template <bool trial, class T, class S, bool adam, class G>
+// A pass of a dense step over one tile, given that tile of the gradient.
+template <Pass pass, class T, class S, bool adam, class G>
 void update(const Tensor<T> tensor, const Step<S, adam> step, const G* gradient, int64_t tile,
             Partial& partial) {
-  Stream momentum(tensor.momentum);
+  constexpr Access<adam, pass> access;
+  Stream momentum(tensor.momentum, access.reads_moments);
   Lanes<S> weight_squares, squares;
   for_groups(tensor.row, tile, [&](int64_t first, int count) {
-    const G* g = prefetched(gradient + first % DGC_TILE);
-    const S* u = trial && !adam ? nullptr : momentum.in(first);
-    S *new_u = momentum.out(first), *s = adam ? prefetched(tensor.variance + first) : nullptr;
-    prefetched(tensor.weights + first);
+    const G* g = gradient + first % DGC_TILE;
+    const S* u = momentum.in(first);
+    S *new_u = momentum.out(first), *s = adam ? tensor.variance + first : nullptr;
+    if constexpr (pass != kSecondHalf) {  // which finds these in the cache
+      prefetched(g), prefetched(tensor.weights + first);
+      if constexpr (adam) prefetched(s);
+    }
 #pragma GCC ivdep
     for (int j = 0; j < count; ++j) {
       S w = tensor.weight(first + j);
-      Element<S> x{widen(g[j]), w, trial && !adam ? 0 : u[j], adam ? s[j] : 0, 0};
-      S direction = step.update(x);
-      if constexpr (trial) {
+      Element<S> x{access.reads_gradient ? widen(g[j]) : 0, w, u[j], adam ? s[j] : 0, 0};
+      S direction = step.template update<pass>(x);
+      if constexpr (access.writes_moments) new_u[j] = x.u;
+      if constexpr (access.writes_moments && adam) s[j] = x.s;
+      if constexpr (pass == kFirstHalf) {
         weight_squares.at[j] += w * w;
         squares.at[j] += direction * direction;
       } else {
         tensor.set_weight(first + j, x.w);
-        new_u[j] = x.u;
-        if constexpr (adam) s[j] = x.s;
       }
     }
   });
-  if constexpr (trial) {
-    partial.weight_squares = weight_squares.total();
-    partial.squares = squares.total();
-  }
+  partial.weight_squares = weight_squares.total();
+  partial.squares = squares.total();
 }
 
-template <bool trial, class T, class S = State<T>>
+template <Pass pass, class T, class S = State<T>>
 void step_dense(const dgc_call& call, const Tensor<T>& tensor, double gain, int64_t tile,
                 const RowSpace& space) {
   auto step_with = [&](const auto* gradient, double scale) {
-    with_step(call, tensor, scale, trial ? 1 : space.trust, [&](auto step) {
-      update<trial>(tensor, step, gradient, tile, space.partials[tile]);
-    });
+    with_step(call, tensor, scale, pass == kFirstHalf ? 1 : space.trust,
+              [&](auto step) { update<pass>(tensor, step, gradient, tile, space.partials[tile]); });
   };
   if (tensor.row.route == DGC_AVERAGED)
     return step_with(tensor.gradient + tile * DGC_TILE, gain * tensor.settings.gradient_scale);
@@ -128,18 +128,19 @@ inline int apply(const dgc_call& call) {
 
   Workspace workspace(plan, call.scratch);
   double gain = is_averaged(plan) ? measure_gain(call, workspace, 1) : 1;
-  auto try_tile = [&](int64_t index, int64_t tile) {
+  auto measure_tile = [&](int64_t index, int64_t tile) {
     with_tensor(call, index, [&](auto tensor) {
-      if (tensor.has_trial()) step_dense<true>(call, tensor, gain, tile, workspace.rows[index]);
+      if (tensor.takes_two_passes())
+        step_dense<kFirstHalf>(call, tensor, gain, tile, workspace.rows[index]);
     });
   };
   auto find_trust = [&](int64_t index) {
     RowSpace& space = workspace.rows[index];
     with_tensor(call, index, [&](auto tensor) {
-      bool tried = tensor.has_trial();
+      bool measured = tensor.takes_two_passes();
       space.trust =
-          trust_of(call, tensor, tried ? total(tensor.row, space, &Partial::weight_squares) : 0,
-                   tried ? total(tensor.row, space, &Partial::squares) : 0);
+          trust_of(call, tensor, measured ? total(tensor.row, space, &Partial::weight_squares) : 0,
+                   measured ? total(tensor.row, space, &Partial::squares) : 0);
     });
   };
   auto step_tile = [&](int64_t index, int64_t tile) {
@@ -150,11 +151,13 @@ inline int apply(const dgc_call& call) {
         descend_at_entries(call, tensor, rate, tile);
       else if (tensor.row.k)
         descend_everywhere(call, tensor, rate, tile);
+      else if (tensor.takes_two_passes())
+        step_dense<kSecondHalf>(call, tensor, gain, tile, space);
       else if (!tensor.skipped())
-        step_dense<false>(call, tensor, gain, tile, space);
+        step_dense<kWhole>(call, tensor, gain, tile, space);
     });
   };
-  sweep(call, try_tile, find_trust, step_tile);
+  sweep(call, measure_tile, find_trust, step_tile);
 
   for (int64_t index = 0; index < plan.rows; ++index)
     close_row(call, index, workspace.rows[index].trust);

@@ -87,8 +87,7 @@ void select(const S* residual, const dgc_row& row, const RowSpace& space) {
   const S* peaks = static_cast<S*>(space.peaks);
   Key<S> floor = top_k(peaks, ceil_div(row.size, kGroup), row.k, spare_groups(row), groups_end);
   for (const uint32_t* group = space.groups; group < groups_end; ++group) {
-    prefetch_group(residual +
-                   int64_t(*least<const uint32_t*>(group + 16, groups_end - 1)) * kGroup);
+    prefetch_group(residual, group[least<int64_t>(16, groups_end - group - 1)]);
     for_reaching<kGroup>(residual, row.size, int64_t(*group) * kGroup, floor,
                          [&](int64_t i) { *finalists_end++ = i; });
   }

@@ -64,16 +64,18 @@ __attribute__((flatten)) DGC_INLINE void for_groups(const dgc_row& row, int64_t 
   if (first < end) visit(first, int(end - first));
 }
 
+// The address may lie past the array's end, where pointer arithmetic is not allowed.
 template <class V>
-DGC_INLINE void prefetch_group(const V* group) {
+DGC_INLINE void prefetch_group(const V* array, int64_t group) {
+  uintptr_t address = reinterpret_cast<uintptr_t>(array) + group * kGroup * sizeof(V);
   for (size_t line = 0; line < kGroup * sizeof(V); line += 64)
-    __builtin_prefetch(reinterpret_cast<const char*>(group) + line);
+    __builtin_prefetch(reinterpret_cast<const void*>(address + line));
 }
 
 // Asks early for a later group. The loops are too long for the processor to look that far ahead.
 template <class V>
 DGC_INLINE V* prefetched(V* group) {
-  prefetch_group(group + 16 * kGroup);
+  prefetch_group(group, 16);
   return group;
 }
 
