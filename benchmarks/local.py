@@ -36,6 +36,9 @@ class Replay(TorchCommunicator):
         self.earlier = gathered[: len(array)]
         return lambda: gathered
 
+    def _alltoall(self, array: Tensor, name: str) -> Callable[[], Tensor]:
+        raise NotImplementedError
+
     def _allreduce(self, array: Tensor, name: str, mean: bool) -> Callable[[], Tensor]:
         return lambda: array
 

@@ -17,7 +17,8 @@ __global__ void __launch_bounds__(kThreads) check_payloads(Job job) {
   }
   Place place = job.place(kTiles);
   const dgc_row& row = job.row(place.row);
-  for (int64_t rank = 0; !status && has_indices(row) && rank < job.call.ranks; ++rank)
+  if (status || !has_indices(row)) return;
+  for (int64_t rank = first_sender(row); rank < senders_end(job.call, row); ++rank)
     if (!tile_is_sound(Payload(job.call, rank), row, place.block, threadIdx.x, kThreads))
       job.call.ledger[0].fault = DGC_MALFORMED;
 }
@@ -42,7 +43,7 @@ template <class T, class S>
 __device__ void descend_at_entry(const dgc_call& call, const Tensor<T>& tensor, S rate,
                                  int64_t tile, int64_t sender, int index) {
   S sum = 0;
-  for (int64_t rank = 0; rank < call.ranks; ++rank) {
+  for (int64_t rank = first_sender(tensor.row); rank < senders_end(call, tensor.row); ++rank) {
     Payload payload(call, rank);
     int64_t entry = find_entry(payload, tensor.row, tile, index);
     if (entry < 0) continue;
@@ -57,15 +58,16 @@ __global__ void __launch_bounds__(kThreads) descend_at_entries(Job job) {
   Place place = job.place(kTiles);
   const dgc_row& row = job.row(place.row);
   if (job.faulty() || !has_indices(row)) return;
-  int team = most<int>(kWarp, kThreads / job.call.ranks);  // threads for each rank's entries
+  int senders = senders_end(job.call, row) - first_sender(row);
+  int team = most(kWarp, kThreads / senders);  // threads for each sender's entries
   with_tensor(job.call, place.row, [&](auto tensor) {
     typename decltype(tensor)::S rate = tensor.settings.lr * job.trust[place.row];
-    for (int slot = threadIdx.x; slot < job.call.ranks * team; slot += kThreads) {
-      Payload payload(job.call, slot / team);
+    for (int slot = threadIdx.x; slot < senders * team; slot += kThreads) {
+      int64_t sender = first_sender(row) + slot / team;
+      Payload payload(job.call, sender);
       const uint32_t* starts = payload.starts(row) + place.block;
       for (int64_t entry = int64_t(starts[0]) + slot % team; entry < starts[1]; entry += team)
-        descend_at_entry(job.call, tensor, rate, place.block, slot / team,
-                         payload.indices(row)[entry]);
+        descend_at_entry(job.call, tensor, rate, place.block, sender, payload.indices(row)[entry]);
     }
   });
 }
@@ -87,7 +89,8 @@ template <class S>
 __device__ S receive(const dgc_call& call, const dgc_row& row, int64_t i) {
   if (row.route == DGC_SUMMED) return sums_of<S>(call, row)[i] / S(call.ranks);
   S sum = 0;
-  for (int64_t rank = 0; rank < call.ranks; ++rank) sum += Payload(call, rank).value<S>(row, i);
+  for (int64_t rank = first_sender(row); rank < senders_end(call, row); ++rank)
+    sum += Payload(call, rank).value<S>(row, i);
   return sum / S(call.ranks);
 }
 
@@ -135,8 +138,9 @@ __global__ void __launch_bounds__(kThreads, 3) step_spans(Job job) {
     auto scale = [&] {
       return tensor.row.route == DGC_AVERAGED ? job.gain(1) * tensor.settings.gradient_scale : 1;
     };
-    with_shared_step(job, tensor, scale, pass == kFirstHalf ? 1 : job.trust[place.row],
-                     [&](auto step) { update<pass>(job, tensor, step, place); });
+    with_shared_step(
+        job, tensor, scale, [&] { return pass == kFirstHalf ? 1 : job.trust[place.row]; },
+        [&](auto step) { update<pass>(job, tensor, step, place); });
   });
 }
 
@@ -155,18 +159,19 @@ __global__ void __launch_bounds__(kThreads) find_trust(Job job) {
 
 __global__ void __launch_bounds__(kThreads) close_step(Job job) {
   if (job.faulty()) return;
-  for (int64_t index = threadIdx.x; index < job.call.plan->rows; index += kThreads)
+  for (int64_t index = threadIdx.x; index < job.call.layout->rows; index += kThreads)
     close_row(job.call, index, job.trust[index]);
+  __syncthreads();
   if (threadIdx.x == 0) close_model(job.call);
 }
 
 inline void apply(Launcher& launcher, const dgc_call& call) {
-  const dgc_plan& plan = *call.plan;
+  const dgc_layout& layout = *call.layout;
   if (call.payload) launcher.launch(check_payloads, launcher.blocks[kTiles] + 1);
-  if (call.clip_norm && is_averaged(plan)) measure(launcher, launcher.gradient_squares());
-  if (plan.adaptive) launcher.launch(step_spans<kFirstHalf>, launcher.blocks[kDenseSpans]);
-  launcher.launch(find_trust, plan.rows);
-  if (plan.adaptive) launcher.launch(step_spans<kSecondHalf>, launcher.blocks[kDenseSpans]);
+  if (call.clip_norm && is_averaged(layout)) measure(launcher, launcher.gradient_squares());
+  if (layout.adaptive) launcher.launch(step_spans<kFirstHalf>, launcher.blocks[kDenseSpans]);
+  launcher.launch(find_trust, layout.rows);
+  if (layout.adaptive) launcher.launch(step_spans<kSecondHalf>, launcher.blocks[kDenseSpans]);
   launcher.launch(step_spans<kWhole>, launcher.blocks[kDenseSpans]);
   launcher.launch(descend_at_entries, launcher.blocks[kTiles]);
   launcher.launch(close_step, 1);

@@ -85,8 +85,9 @@ __global__ void __launch_bounds__(kThreads, 3) read_gradients(Job job) {
       return job.gain(spread_of(job.call.ledger[0])) * tensor.settings.gradient_scale;
     };
     if (tensor.row.k)
-      with_shared_step(job, tensor, scale, 1,
-                       [&](auto step) { sums = accumulate(job, tensor, step, place, peaks); });
+      with_shared_step(
+          job, tensor, scale, [&] { return early_trust(job.call, tensor); },
+          [&](auto step) { sums = accumulate(job, tensor, step, place, peaks); });
     else
       sums = collect(job, tensor, S(scale()), place);
   });
@@ -104,13 +105,10 @@ __global__ void __launch_bounds__(kThreads) total_rows(Job job) {
   for (int64_t span = warp(); span < ceil_div(row.size, kSpan); span += kWarps)
     sketch += job.partial(index, span).sketch[lane()];
   sketch = sum_by_lane(sketch);
-  if (warp() == 0) {
-    job.row_sketches[index * DGC_BUCKETS + lane()] = row.sketch ? 0 : sketch;
-    if (row.sketch) Payload(job.call).sketch(row.sketch)[lane()] = narrow<BFloat>(sketch);
-  }
-  if (!row.k) return;
   double weight_squares = job.total(index, &Partial::weight_squares);
-  if (threadIdx.x == 0) job.call.ledger[row.note].weight_norm = sqrt(weight_squares);
+  if (warp() == 0) job.row_totals[index].sketch[lane()] = sketch;
+  if (threadIdx.x == 0) job.row_totals[index].weight_squares = weight_squares;
+  if (!row.k) return;
   const RowSpace space = job.rows[index];
   find_bin(space.histogram, row.k, [&](unsigned digit, unsigned) { space.search->floor = digit; });
 }
@@ -150,35 +148,45 @@ __global__ void __launch_bounds__(kThreads) send_tiles(Job job) {
   with_tensor(job.call, place.row, [&](auto tensor) { send_tile(job, tensor, place); });
 }
 
-// Writes the header and the shared sketch.
+// One block for each sketch, which adds up its rows. The first also writes the header.
 __global__ void __launch_bounds__(kThreads) seal(Job job) {
-  const dgc_plan& plan = *job.call.plan;
+  const dgc_layout& layout = *job.call.layout;
   Payload payload(job.call);
-  if (threadIdx.x == 0) {
+  if (blockIdx.x == 0 && threadIdx.x == 0) {
     Header& header = payload.header();
-    header = {plan.fingerprint, job.call.step, job.call.audit ? header.checksum + 1 : 0};
+    header = {layout.fingerprint, job.call.step, job.call.audit ? header.checksum + 1 : 0};
   }
-  if (is_averaged(plan)) return;
+  if (is_averaged(layout)) return;
   float sketch = 0;
-  for (int64_t index = warp(); index < plan.rows; index += kWarps)
-    sketch += job.row_sketches[index * DGC_BUCKETS + lane()];
+  double weight_squares = 0;
+  int64_t note = 0;
+  for (int64_t index = warp(); index < layout.rows; index += kWarps) {
+    const dgc_row& row = job.row(index);
+    if (row.sketch != blockIdx.x) continue;
+    sketch += job.row_totals[index].sketch[lane()];
+    if (lane() > 0) continue;
+    weight_squares += job.row_totals[index].weight_squares;
+    if (row.first == 0) note = row.note;
+  }
   sketch = sum_by_lane(sketch);
-  if (warp() == 0) payload.sketch(0)[lane()] = narrow<BFloat>(sketch);
+  weight_squares = block_sum(weight_squares), note = block_sum(note);
+  if (warp() == 0) payload.sketch(blockIdx.x)[lane()] = narrow<BFloat>(sketch);
+  if (blockIdx.x > 0 && threadIdx.x == 0) job.call.ledger[note].weight_norm = sqrt(weight_squares);
 }
 
 inline void compress(Launcher& launcher, const dgc_call& call) {
-  const dgc_plan& plan = *call.plan;
-  launcher.clear(call.payload, plan.payload_bytes);
+  const dgc_layout& layout = *call.layout;
+  launcher.clear(call.payload, layout.payload_bytes);
   if (call.audit) launcher.launch(add_checksum, launcher.blocks[kSpans]);
-  if (!is_averaged(plan)) {
+  if (!is_averaged(layout)) {
     if (call.clip_norm) measure(launcher, launcher.gradient_squares());
     launcher.clear_searches();
     launcher.launch(read_gradients, launcher.blocks[kSpans]);
-    launcher.launch(total_rows, plan.rows);
-    select(launcher, plan);
+    launcher.launch(total_rows, layout.rows);
+    select(launcher, layout);
     launcher.launch(send_tiles, launcher.blocks[kTiles]);
   }
-  launcher.launch(seal, 1);
+  launcher.launch(seal, most<int64_t>(layout.sketches, 1));
 }
 
 }  // namespace dgc::gpu

@@ -55,12 +55,12 @@ struct Job {
   const RowSpace* rows;
   Partial* partials;    // one for each of kSpans
   double* trust;        // one for each row
-  float* row_sketches;  // DGC_BUCKETS for each row
+  Partial* row_totals;  // one for each row
   double* gradient_squares;
 
   // This block's row, and its number within the row.
   __device__ Place place(Grid grid) const {
-    int64_t low = 0, high = call.plan->rows;
+    int64_t low = 0, high = call.layout->rows;
     while (high - low > 1) {
       int64_t middle = (low + high) / 2;
       (rows[middle].first_block[grid] <= blockIdx.x ? low : high) = middle;
@@ -68,7 +68,7 @@ struct Job {
     return {low, blockIdx.x - rows[low].first_block[grid]};
   }
 
-  __device__ const dgc_row& row(int64_t index) const { return rows_of(call.plan)[index]; }
+  __device__ const dgc_row& row(int64_t index) const { return rows_of(call.layout)[index]; }
 
   __device__ Partial& partial(int64_t index, int64_t span) const {
     return partials[rows[index].first_block[kSpans] + span];
@@ -96,24 +96,24 @@ class Launcher {
   int64_t scratch_bytes;
   cudaError_t error = cudaSuccess;
 
-  explicit Launcher(const dgc_call& call) : host_(call), spaces_(call.plan->rows) {
-    const dgc_plan& plan = *call.plan;
-    const dgc_row* rows = rows_of(&plan);
+  explicit Launcher(const dgc_call& call) : host_(call), spaces_(call.layout->rows) {
+    const dgc_layout& layout = *call.layout;
+    const dgc_row* rows = rows_of(&layout);
     Arena arena(call.scratch);
     job_.call = call;
-    job_.call.plan = reinterpret_cast<dgc_plan*>(arena.take(plan_bytes()));
-    job_.call.addresses = arena.take<void*>(DGC_COLUMNS * plan.rows);
-    job_.rows = arena.take<RowSpace>(plan.rows);
+    job_.call.layout = reinterpret_cast<dgc_layout*>(arena.take(layout_bytes()));
+    job_.call.addresses = arena.take<void*>(DGC_COLUMNS * layout.tensors);
+    job_.rows = arena.take<RowSpace>(layout.rows);
     tables_.resize(arena.used());
-    job_.call.settings = arena.take<dgc_settings>(plan.settings);
+    job_.call.settings = arena.take<dgc_settings>(layout.settings);
 
     searches_ = arena.take(0);
-    for (int64_t i = 0; i < plan.rows; ++i) {
+    for (int64_t i = 0; i < layout.rows; ++i) {
       spaces_[i].search = arena.take<Search>(1);
       spaces_[i].histogram = arena.take<unsigned>(rows[i].k ? kBins : 0);
     }
     searches_end_ = arena.take(0);
-    for (int64_t i = 0; i < plan.rows; ++i) {
+    for (int64_t i = 0; i < layout.rows; ++i) {
       spaces_[i].marks = arena.take<unsigned>(rows[i].k ? ceil_div(rows[i].size, kGroup) : 0);
       spaces_[i].tallies = arena.take<U64>(rows[i].k ? tiles_of(rows[i]) : 0);
       for (int grid = 0; grid < kGrids; ++grid) {
@@ -122,8 +122,8 @@ class Launcher {
       }
     }
     job_.partials = arena.take<Partial>(blocks[kSpans]);
-    job_.trust = arena.take<double>(plan.rows);
-    job_.row_sketches = arena.take<float>(plan.rows * DGC_BUCKETS);
+    job_.trust = arena.take<double>(layout.rows);
+    job_.row_totals = arena.take<Partial>(layout.rows);
     job_.gradient_squares = arena.take<double>(1);
     scratch_bytes = arena.used();
   }
@@ -133,12 +133,13 @@ class Launcher {
       auto offset = static_cast<const char*>(place) - static_cast<char*>(host_.scratch);
       if (bytes) memcpy(tables_.data() + offset, source, bytes);
     };
-    stage(job_.call.plan, host_.plan, plan_bytes());
-    stage(job_.call.addresses, host_.addresses, DGC_COLUMNS * spaces_.size() * sizeof(void*));
+    stage(job_.call.layout, host_.layout, layout_bytes());
+    stage(job_.call.addresses, host_.addresses,
+          DGC_COLUMNS * host_.layout->tensors * sizeof(void*));
     stage(job_.rows, spaces_.data(), spaces_.size() * sizeof(RowSpace));
     copy(host_.scratch, tables_.data(), tables_.size());
     copy(const_cast<dgc_settings*>(job_.call.settings), host_.settings,
-         host_.plan->settings * sizeof(dgc_settings));
+         host_.layout->settings * sizeof(dgc_settings));
   }
 
   void clear(void* memory, size_t bytes) {
@@ -160,7 +161,7 @@ class Launcher {
 
  private:
   cudaStream_t stream() const { return static_cast<cudaStream_t>(host_.stream); }
-  size_t plan_bytes() const { return sizeof(dgc_plan) + host_.plan->rows * sizeof(dgc_row); }
+  size_t layout_bytes() const { return sizeof(dgc_layout) + host_.layout->rows * sizeof(dgc_row); }
 
   // The driver takes pageable memory at once, without waiting for the stream, up to this size.
   void copy(void* target, const void* source, size_t bytes) {

@@ -17,9 +17,9 @@ int run(const dgc_call& call, Enqueue enqueue) {
 
 }  // namespace
 
-int64_t dgc_scratch_bytes(const dgc_plan* plan) {
+int64_t dgc_scratch_bytes(const dgc_layout* layout) {
   dgc_call call = {};
-  call.plan = plan;
+  call.layout = layout;
   return dgc::gpu::Launcher(call).scratch_bytes;
 }
 

@@ -185,17 +185,17 @@ __device__ void for_selected(const Tensor<T>& tensor, const RowSpace& space, int
   });
 }
 
-inline void select(Launcher& launcher, const dgc_plan& plan) {
+inline void select(Launcher& launcher, const dgc_layout& layout) {
   int passes = 0;
-  for (const dgc_row* row = rows_of(&plan); row < rows_of(&plan) + plan.rows; ++row)
+  for (const dgc_row* row = rows_of(&layout); row < rows_of(&layout) + layout.rows; ++row)
     if (row->k) passes = most(passes, row->dtype == DGC_FLOAT64 ? kPasses<double> : kPasses<float>);
   if (passes == 0) return;
   for (int pass = 0; pass < passes; ++pass) {
     launcher.launch(count_digits, launcher.blocks[kTiles], pass);
-    launcher.launch(choose_digit, plan.rows, pass);
+    launcher.launch(choose_digit, layout.rows, pass);
   }
   launcher.launch(tally_tiles, launcher.blocks[kTiles]);
-  launcher.launch(place_tiles, plan.rows);
+  launcher.launch(place_tiles, layout.rows);
 }
 
 }  // namespace dgc::gpu

@@ -31,12 +31,12 @@ __device__ auto read_or_zero(const V* array, int64_t i) {
   return widen(array ? array[i] : V{});
 }
 
-// Calls `visit` with the tensor's Step, given a function for its scale.
-template <class T, class Scale, class Visit>
-__device__ void with_shared_step(const Job& job, const Tensor<T>& tensor, Scale scale, double trust,
+// Calls `visit` with the tensor's Step, given functions for its scale and its trust.
+template <class T, class Scale, class Trust, class Visit>
+__device__ void with_shared_step(const Job& job, const Tensor<T>& tensor, Scale scale, Trust trust,
                                  Visit visit) {
-  with_rule(*job.call.plan, [&](auto adam) {
-    visit(computed_once([&] { return step_of<decltype(adam)::value>(tensor, scale(), trust); }));
+  with_rule(*job.call.layout, [&](auto adam) {
+    visit(computed_once([&] { return step_of<decltype(adam)::value>(tensor, scale(), trust()); }));
   });
 }
 

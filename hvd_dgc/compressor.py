@@ -35,7 +35,8 @@ class DGC(Options):
             `(name)` or `(name, parameter)`.
         clip_norm: The threshold that you would clip the mean gradient's norm at.
         quantize: Send one byte for each value and keep the rounding error in the residual.
-        hierarchical: How ranks that share a host are treated. Every rank is a peer at present.
+        hierarchical: Average densely inside each host, and compress only between hosts. "auto"
+            does so when there are several hosts with several ranks each.
     """
 
     _named_tensors: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)

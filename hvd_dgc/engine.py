@@ -3,29 +3,24 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cache
-from typing import Any, Protocol
+from functools import cache, partial
+from typing import Any
 
 from hvd_dgc import exclusion
-from hvd_dgc.exchange import Communicator, Message, exchange
+from hvd_dgc.exchange import Communicator, Kernels
+from hvd_dgc.layout import TensorSpec, fingerprint
 from hvd_dgc.options import Options
-from hvd_dgc.plan import Plan, TensorSpec, fingerprint, make_plan
+from hvd_dgc.plan import DensePlan, GatherPlan, Plan
 from hvd_dgc.rules import Rule
 from hvd_dgc.schedule import DENSE
+from hvd_dgc.split import SplitPlan
 from hvd_dgc.state import Scope, Slot, slots_of
 from hvd_dgc.version import __version__
 
 AUDIT_PERIOD = 256  # steps between comparisons of the ranks' weights
+MIN_WORKERS_TO_SPLIT = 16
 
 _log = logging.getLogger("hvd_dgc")
-
-
-class Kernels(Protocol):
-    """The kernels, bound by a front end to one plan and to this step's tensors."""
-
-    def compress(self) -> Message: ...
-
-    def apply(self, received: Message | None) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -37,6 +32,14 @@ class Stats:
     bytes_sent: int
     dense_bytes: int
     collective: str
+
+    @classmethod
+    def of(cls, step: int, plan: Plan, bytes_sent: int, *, two_level: bool) -> "Stats":
+        """A sparse step on two levels counts only what its host sends to the others."""
+        if two_level and not plan.averaged:
+            collective = f"two-level {plan.collective}"
+            return cls(step, plan.sparsity, plan.message_bytes, plan.dense_bytes, collective)
+        return cls(step, plan.sparsity, bytes_sent, plan.dense_bytes, plan.collective)
 
     @property
     def ratio(self) -> float:
@@ -53,6 +56,7 @@ class Engine:
         parameters: Sequence[tuple[TensorSpec, Any]],
         options: Options | None = None,
         workers: int = 1,
+        rank: int = 0,
     ) -> None:
         self.rule = rule
         self.workers = workers
@@ -62,11 +66,13 @@ class Engine:
         self.tensors = classify(parameters, self._options)
         self.slots = [slots_of(rule, tensor) for tensor in self.tensors]
         self.channel = f"dgc.{fingerprint([(t.shape, t.dtype) for t in self.tensors]) % 2**32:x}"
-        # Planning every stage now refuses a job that is too large before it starts.
-        self.plans = {
-            sparsity: make_plan(rule, self.tensors, sparsity, workers, averaged=not sparsity)
-            for _, sparsity in self.schedule.stages
-        }
+        splits = self._splits(rank)
+        self.plans: dict[float, Plan] = {}
+        for _, sparsity in self.schedule.stages:
+            arguments = (rule, self.tensors, sparsity, workers)
+            sparse = partial(SplitPlan, rank=rank) if splits else GatherPlan
+            self.plans[sparsity] = sparse(*arguments) if sparsity else DensePlan(*arguments)
+            self.plans[sparsity].check_limits()  # refuses a job that is too large before it starts
 
     def plan(self, step: int) -> Plan:
         return self.plans[self.schedule.sparsity(step)]
@@ -84,11 +90,10 @@ class Engine:
         return self.workers == 1 or (scope is Scope.LOCAL and not self.plan(step).averaged)
 
     def step(self, plan: Plan, kernels: Kernels, communicator: Communicator | None) -> None:
-        """Straight-line calls that never look at a value, so TensorFlow can trace them."""
         if communicator is None or self.workers == 1:
-            kernels.apply(None)
+            kernels.apply(plan.layouts[0], None)
         else:
-            kernels.apply(exchange(kernels.compress(), plan, communicator, self.channel))
+            plan.run(kernels, communicator, self.channel)
 
     def description(self) -> dict[str, str]:
         """What all ranks must agree on."""
@@ -109,9 +114,18 @@ class Engine:
 
     def announce(self, options: Options, rank: int) -> None:
         if self.workers == 1:
-            _say_once(logging.WARNING, "DGC has one worker, so training is dense.")
+            say_once("DGC has one worker, so training is dense.", logging.WARNING)
         elif options.sparsity is None and rank == 0:
-            _say_once(logging.INFO, f"DGC's sparsity for {self.rule.name} is {self.schedule}.")
+            say_once(f"DGC's sparsity for {self.rule.name} is {self.schedule}.")
+
+    def _splits(self, rank: int) -> bool:
+        """Splitting costs a second collective and a second selection, so it has to save much."""
+        if self.workers < MIN_WORKERS_TO_SPLIT or not (self._options and self._options.quantize):
+            return False
+        arguments = (self.rule, self.tensors, self.schedule.sparsities[-1], self.workers)
+        return (
+            GatherPlan(*arguments).received_bytes >= 3 * SplitPlan(*arguments, rank).received_bytes
+        )
 
 
 def classify(
@@ -132,5 +146,5 @@ def classify(
 
 
 @cache
-def _say_once(level: int, message: str) -> None:
+def say_once(message: str, level: int = logging.INFO) -> None:
     _log.log(level, message)

@@ -1,12 +1,30 @@
-"""How a step's message reaches the other ranks."""
+"""The two things that a front end supplies to a step: kernels and collectives."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
-from hvd_dgc.plan import Plan
+from hvd_dgc.layout import Layout
 
-Array = Any  # a tensor of the front end's framework
+Array = Any  # a one-dimensional tensor of the front end's framework
 Pending = Callable[[], Array]
+
+
+class Message(NamedTuple):
+    """The payload is for allgather or alltoall, and the sums are for allreduce."""
+
+    payload: Array
+    sum32: Array
+    sum64: Array
+
+
+class Kernels(Protocol):
+    """The kernels, bound to this step's tensors and settings."""
+
+    def compress(self, layout: Layout) -> Message: ...
+
+    def apply(self, layout: Layout, received: Message | None) -> None: ...
+
+    def join(self, first: Array, second: Array) -> Array: ...
 
 
 class Communicator(Protocol):
@@ -18,28 +36,39 @@ class Communicator(Protocol):
     @property
     def size(self) -> int: ...
 
-    def allgather(self, array: Array, name: str) -> Pending: ...
+    def allgather(self, array: Array, name: str) -> Pending:
+        """Joins all ranks' arrays in rank order."""
+
+    def alltoall(self, array: Array, name: str) -> Pending:
+        """Cuts each array into `size` equal parts, and joins this rank's part of all."""
 
     def allreduce(self, array: Array, name: str) -> Pending:
         """Sums, and may overwrite `array`."""
 
 
-class Message(NamedTuple):
-    """The payload is for allgather, and the sums are for allreduce."""
+class TwoLevel:
+    """Makes each host one worker. Its ranks must have averaged their gradients among themselves.
 
-    payload: Array
-    sum32: Array
-    sum64: Array
+    They then all compress the same gradient. The first speaks for the host, and passes on what
+    it receives.
+    """
 
+    def __init__(self, host: Any, leaders: Communicator, rank: int, size: int) -> None:
+        self.host, self._leaders = host, leaders
+        self.rank, self.size = rank, size
 
-def exchange(message: Message, plan: Plan, communicator: Communicator, channel: str) -> Message:
-    """Returns all ranks' payloads in rank order, and the totals of their sums."""
+    def allgather(self, array: Array, name: str) -> Pending:
+        return self._through_leader(self._leaders.allgather, array, name)
 
-    def start_sum(array: Array, size: int, name: str) -> Pending:
-        return communicator.allreduce(array, f"{channel}.{name}") if size else lambda: array
+    def alltoall(self, array: Array, name: str) -> Pending:
+        return self._through_leader(self._leaders.alltoall, array, name)
 
-    # Repeated names hit Horovod's response cache, and collectives started together share a cycle.
-    payloads = communicator.allgather(message.payload, channel)
-    sum32 = start_sum(message.sum32, plan.head.sum32_size, "sum32")
-    sum64 = start_sum(message.sum64, plan.head.sum64_size, "sum64")
-    return Message(payloads(), sum32(), sum64())
+    def allreduce(self, array: Array, name: str) -> Pending:
+        return self._through_leader(self._leaders.allreduce, array, name)
+
+    def _through_leader(
+        self, collective: Callable[[Array, str], Pending], array: Array, name: str
+    ) -> Pending:
+        # An allgather to which only one rank adds is a broadcast that needs no length beforehand.
+        result = collective(array, name) if self.host.rank == 0 else lambda: array[:0]
+        return lambda: self.host.allgather(result(), f"{name}.host")()

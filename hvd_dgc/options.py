@@ -39,8 +39,8 @@ class Options:
             settle("clip_norm", checks.number("clip_norm", self.clip_norm, positive=True))
         settle("exclude", exclusion.checked(self.exclude))
         checks.switch("quantize", self.quantize)
-        if self.hierarchical != "auto" and checks.switch("hierarchical", self.hierarchical):
-            raise NotImplementedError("hierarchical=True: there is no two-level exchange yet")
+        if self.hierarchical != "auto":
+            checks.switch("hierarchical", self.hierarchical)
 
     def schedule(self, rule: Rule) -> Schedule:
         sparsities = self._sparsities or rule.warm_up

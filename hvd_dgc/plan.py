@@ -1,151 +1,178 @@
-"""Plans: what each tensor sends in one stage of the schedule, and where it lies in the message."""
+"""Plans: the kernel calls and collectives of a step in one stage of the schedule.
 
-import hashlib
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from itertools import chain
-from math import ceil, prod
+A plan is a pure function of its arguments, so all ranks make matching ones. Running it never
+looks at a value, so TensorFlow can trace it.
+"""
 
-import numpy as np
-from numpy.typing import NDArray
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 
-from hvd_dgc.native.abi import BUCKETS, HEADER_BYTES, TILE, DType, Head, Route, Row
+from hvd_dgc.exchange import Array, Communicator, Kernels, Message, Pending
+from hvd_dgc.layout import (
+    WORD,
+    Layout,
+    TensorSpec,
+    fingerprint,
+    gathered_bytes,
+    in_payload,
+    in_sums,
+)
+from hvd_dgc.native.abi import BUCKETS, HEADER_BYTES, TILE, Head, Route, Row
 from hvd_dgc.rules import Rule
 from hvd_dgc.schedule import values_to_send
 from hvd_dgc.version import __version__
 
-WORD = 8  # Payloads travel as 64-bit integers, and their sections start on such a boundary.
-MAX_TENSOR_SIZE = 2**32 - 1  # The kernels count a tensor's values in 32 bits.
 MAX_COLLECTIVE_SIZE = 2**31 - 1  # Horovod counts a collective's values in a signed int.
 
 
-@dataclass(frozen=True)
-class TensorSpec:
-    """All that the methods know of a parameter."""
+class Plan(ABC):
+    """`layouts[0]` reads the gradients, and `layouts[-1]` updates the weights."""
 
-    name: str
-    shape: tuple[int, ...]  # in memory order
-    dtype: DType
-    settings: int  # which of the step's Settings it follows
-    note: int  # its row of the ledger
-    compressed: bool = False  # sparse steps select among its values
-    rounded: bool = False  # sparse steps may send its values as one byte each
+    layouts: tuple[Layout, ...]
+    collective: str  # the one by which most of the model travels
+    averaged = False  # the gradients must be averaged before the step, as without compression
 
-    def __post_init__(self) -> None:
-        if self.size > MAX_TENSOR_SIZE:
-            raise ValueError(f"{self.name} has {self.size:,} values; the limit is 2**32 - 1")
-
-    @property
-    def size(self) -> int:
-        return prod(self.shape)
-
-
-@dataclass(frozen=True, eq=False)
-class Plan:
-    """The same on every rank, since it depends on nothing but the arguments of `make_plan`."""
-
-    sparsity: float
-    head: Head
-    rows: tuple[Row, ...]
-
-    @cached_property
-    def table(self) -> NDArray[np.int64]:
-        """The plan as the kernels read it."""
-        return np.fromiter(chain(self.head, *self.rows), np.int64)
+    def __init__(
+        self, rule: Rule, tensors: Sequence[TensorSpec], sparsity: float, workers: int
+    ) -> None:
+        self.sparsity, self.workers = sparsity, workers
+        self.dense_bytes = sum(tensor.size * tensor.dtype.itemsize for tensor in tensors)
+        self._rows = _whole_rows(rule, tensors, sparsity)
+        sketches = 0 if self.averaged else 1 + max((row.sketch for row in self._rows), default=0)
+        self._preamble = HEADER_BYTES + 2 * BUCKETS * sketches
+        shapes = [tensor.shape for tensor in tensors]
+        self._head = Head(
+            tensors=len(tensors),
+            workers=workers if workers > 1 else 0,  # one rank's payloads may be joined freely
+            adam=rule.adam,
+            adaptive=rule.adaptive,
+            settings=1 + max((tensor.settings for tensor in tensors), default=0),
+            sketches=sketches,
+            fingerprint=fingerprint(__version__, rule.name, shapes, self._rows),
+        )
 
     @property
-    def averaged(self) -> bool:
-        """Whether the gradients must be averaged before the step, as without compression."""
-        return self.head.sketches == 0
+    @abstractmethod
+    def message_bytes(self) -> int:
+        """What a rank hands to the collectives."""
+
+    @property
+    @abstractmethod
+    def received_bytes(self) -> float:
+        """What a rank gets from the others, which is also what it sends to them."""
+
+    @abstractmethod
+    def run(self, kernels: Kernels, communicator: Communicator, channel: str) -> None: ...
+
+    def check_limits(self) -> None:
+        gathered = self.workers * self.layouts[-1].head.payload_bytes // WORD
+        first = self.layouts[0].head
+        largest = max(gathered, first.payload_bytes // WORD, first.sum32_size, first.sum64_size)
+        if largest > MAX_COLLECTIVE_SIZE:
+            raise ValueError(
+                f"At sparsity {self.sparsity:g}, a step of {self.workers} workers needs a "
+                f"collective of {largest:,} values, and Horovod's limit is 2**31 - 1. Start at a "
+                "higher sparsity."
+            )
+
+    def _layout(
+        self, rows: Sequence[Row], payload_bytes: int, summed: Sequence[Row] = (), **head: int
+    ) -> Layout:
+        summed, sum32_size, sum64_size = in_sums(summed)
+        sizes = {"payload_bytes": payload_bytes, "sum32_size": sum32_size, "sum64_size": sum64_size}
+        return Layout(
+            self._head._replace(rows=len(rows) + len(summed), **sizes, **head), (*rows, *summed)
+        )
+
+    def _start_sums(
+        self, message: Message, communicator: Communicator, channel: str
+    ) -> Callable[[], list[object]]:
+        def start(array: Array, size: int, name: str) -> Pending:
+            return communicator.allreduce(array, f"{channel}.{name}") if size else lambda: array
+
+        head = self.layouts[0].head
+        sum32 = start(message.sum32, head.sum32_size, "sum32")
+        sum64 = start(message.sum64, head.sum64_size, "sum64")
+        return lambda: [sum32(), sum64()]
+
+
+class GatherPlan(Plan):
+    """Every rank gets every payload. Tensors for which that would cost more go by allreduce."""
+
+    def __init__(
+        self, rule: Rule, tensors: Sequence[TensorSpec], sparsity: float, workers: int
+    ) -> None:
+        super().__init__(rule, tensors, sparsity, workers)
+        self.layouts = (self._lay_out(),)
+        rows = self.layouts[0].rows
+        gathered = sum(row.size for row in rows if row.route in (Route.EXACT, Route.ROUNDED))
+        self.collective = (
+            "allgather" if 2 * gathered > sum(row.size for row in rows) else "allreduce"
+        )
 
     @property
     def message_bytes(self) -> int:
-        return self.head.payload_bytes + 4 * self.head.sum32_size + 8 * self.head.sum64_size
+        return self.layouts[0].head.payload_bytes + self.layouts[0].summed_bytes
 
-    @cached_property
-    def dense_bytes(self) -> int:
-        return sum(row.size * row.dtype.itemsize for row in self.rows)
+    @property
+    def received_bytes(self) -> float:
+        layout, others = self.layouts[0], self.workers - 1
+        return others * (layout.head.payload_bytes + 2 * layout.summed_bytes / self.workers)
 
-    @cached_property
-    def collective(self) -> str:
-        """The collective that carries most of the bytes."""
-        mostly_gathered = 2 * self.head.payload_bytes > self.message_bytes
-        return "allgather" if mostly_gathered and not self.averaged else "allreduce"
-
-
-def make_plan(
-    rule: Rule, tensors: Sequence[TensorSpec], sparsity: float, workers: int, *, averaged: bool
-) -> Plan:
-    own_sketches = [bool(sparsity) and t.compressed and rule.sketches_each_tensor for t in tensors]
-    sketches = 0 if averaged else 1 + sum(own_sketches)
-    payload_bytes = HEADER_BYTES + 2 * BUCKETS * sketches
-    summed = {DType.float32: 0, DType.float64: 0}
-    rows = []
-    sketch = 0
-    for tensor, own_sketch in zip(tensors, own_sketches, strict=True):
-        sketch += own_sketch
-        state = tensor.dtype.state
-        k = values_to_send(tensor.size, sparsity) if sparsity and tensor.compressed else 0
-        route = Route.ROUNDED if sparsity and tensor.rounded else Route.EXACT
-        sections = _sections(tensor, k, route)
-        offsets = {}
-        if averaged:
-            route = Route.AVERAGED
-        elif _allreduce_is_cheaper(tensor, sum(sections.values()), workers):
-            route = Route.SUMMED
-            offsets["values_at"] = summed[state] * state.itemsize
-            summed[state] += tensor.size
-        else:
-            for section, length in sections.items():
-                offsets[section] = payload_bytes
-                payload_bytes += ceil(length / WORD) * WORD
-        identity = (tensor.settings, tensor.note, sketch if own_sketch else 0)
-        rows.append(Row(tensor.size, k, tensor.dtype, route, *identity, **offsets))
-
-    largest = max(workers * payload_bytes // WORD, *summed.values())
-    if largest > MAX_COLLECTIVE_SIZE:
-        raise ValueError(
-            f"At sparsity {sparsity:g}, a step of {workers} workers needs a collective of "
-            f"{largest:,} values, and Horovod's limit is 2**31 - 1. Start at a higher sparsity."
+    def run(self, kernels: Kernels, communicator: Communicator, channel: str) -> None:
+        kernels.apply(
+            self.layouts[0], self.exchange(kernels.compress(self.layouts[0]), communicator, channel)
         )
-    head = Head(
-        rows=len(rows),
-        adam=rule.adam,
-        adaptive=rule.adaptive,
-        settings=1 + max((tensor.settings for tensor in tensors), default=0),
-        sketches=sketches,
-        payload_bytes=payload_bytes,
-        sum32_size=summed[DType.float32],
-        sum64_size=summed[DType.float64],
-        fingerprint=fingerprint(__version__, rule.name, [t.shape for t in tensors], rows),
-    )
-    return Plan(sparsity, head, tuple(rows))
+
+    def exchange(self, message: Message, communicator: Communicator, channel: str) -> Message:
+        # A repeated name hits Horovod's cache, and collectives started together share a cycle.
+        payloads = communicator.allgather(message.payload, channel)
+        sums = self._start_sums(message, communicator, channel)
+        return Message(payloads(), *sums())
+
+    def _lay_out(self) -> Layout:
+        gathered = (row for row in self._rows if not self._allreduce_is_cheaper(row))
+        summed = [row for row in self._rows if self._allreduce_is_cheaper(row)]
+        return self._layout(*in_payload(gathered, self._preamble), summed)
+
+    def _allreduce_is_cheaper(self, row: Row) -> bool:
+        """A rank sends N - 1 payloads in an allgather, and 2 (N - 1) / N tensors in an allreduce.
+
+        A large tensor goes there on a tie too, to keep the gathered buffer small.
+        """
+        dense_bytes = row.size * row.dtype.state.itemsize
+        margin = 0 if row.size > TILE else WORD * WORD  # no second collective for a few bytes
+        return self.workers > 1 and gathered_bytes(row) * self.workers >= 2 * dense_bytes + margin
 
 
-def fingerprint(*parts: object) -> int:
-    digest = hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()
-    return int.from_bytes(digest, "little", signed=True)
+class DensePlan(GatherPlan):
+    """The front end averages the gradients. The payload is a header, which the ranks compare."""
+
+    averaged = True
+
+    def _lay_out(self) -> Layout:
+        return self._layout(
+            [row._replace(route=Route.AVERAGED) for row in self._rows], self._preamble
+        )
 
 
-def _sections(tensor: TensorSpec, k: int, route: Route) -> dict[str, int]:
-    """The lengths in bytes of a tensor's sections of the payload."""
-    width = tensor.dtype.state.itemsize
-    rounded = route is Route.ROUNDED
-    return {
-        "ladder_at": 2 * width if rounded else 0,
-        "values_at": (k or tensor.size) * (1 if rounded else width),
-        "starts_at": 4 * (ceil(tensor.size / TILE) + 1) if k else 0,
-        "indices_at": 2 * k,
-    }
-
-
-def _allreduce_is_cheaper(tensor: TensorSpec, gathered_bytes: int, workers: int) -> bool:
-    """Whether a rank would send less by allreduce.
-
-    It sends N - 1 payloads in an allgather, and 2 (N - 1) / N dense tensors in an allreduce.
-    A tensor that is large and dense goes there on a tie too, to keep the gathered buffer small.
-    """
-    dense_bytes = tensor.size * tensor.dtype.state.itemsize
-    margin = 0 if tensor.size > TILE else WORD * WORD  # no second collective for a few bytes
-    return workers > 1 and gathered_bytes * workers >= 2 * dense_bytes + margin
+def _whole_rows(rule: Rule, tensors: Sequence[TensorSpec], sparsity: float) -> list[Row]:
+    rows, sketches = [], 0
+    for index, tensor in enumerate(tensors):
+        k = values_to_send(tensor.size, sparsity) if sparsity and tensor.compressed else 0
+        has_sketch = k > 0 and rule.sketches_each_tensor
+        sketches += has_sketch
+        rows.append(
+            Row(
+                tensor=index,
+                size=tensor.size,
+                whole=tensor.size,
+                k=k,
+                dtype=tensor.dtype,
+                route=Route.ROUNDED if sparsity and tensor.rounded else Route.EXACT,
+                settings=tensor.settings,
+                note=tensor.note,
+                sketch=sketches * has_sketch,
+            )
+        )
+    return rows

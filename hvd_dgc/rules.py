@@ -42,5 +42,6 @@ _ADAM_MOMENTS = (
     Moment("exp_avg", Column.MOMENTUM, Column.RESIDUAL),
     Moment("exp_avg_sq", Column.VARIANCE, Column.VARIANCE),
 )
-ADAM = Rule("Adam", _ADAM_MOMENTS, adam=True)
-LAMB = Rule("LAMB", _ADAM_MOMENTS, adam=True, adaptive=True)
+_ADAM_WARM_UP = (0.75, 0.875, 0.9375, 0.97, 0.99)
+ADAM = Rule("Adam", _ADAM_MOMENTS, _ADAM_WARM_UP, adam=True)
+LAMB = Rule("LAMB", _ADAM_MOMENTS, _ADAM_WARM_UP, adam=True, adaptive=True)

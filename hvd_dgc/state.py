@@ -4,8 +4,8 @@ import uuid
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from hvd_dgc.layout import TensorSpec
 from hvd_dgc.native.abi import Column
-from hvd_dgc.plan import TensorSpec
 from hvd_dgc.rules import Moment, Rule
 
 FORMAT_VERSION = 1  # of saved optimizer state, in every framework
@@ -33,8 +33,11 @@ class Slot:
     def name(self) -> str:
         return self.moment.name
 
-    def column(self, sparse: bool) -> Column:
-        return self.moment.sparse if sparse else self.moment.dense
+    def column(self, averaged: bool) -> Column:
+        """What the kernels use it as, in a dense step or in a sparse one."""
+        return (
+            self.moment.dense if averaged or self.scope is Scope.REPLICATED else self.moment.sparse
+        )
 
 
 def slots_of(rule: Rule, tensor: TensorSpec) -> list[Slot]:

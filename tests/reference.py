@@ -67,3 +67,26 @@ def lamb(w, gradients, lrs, *, decay, epsilon, adapts=True, betas=(0.9, 0.999)):
         r = m / (1 - betas[0] ** t) / (np.sqrt(s / (1 - betas[1] ** t)) + epsilon) + decay * w
         w -= lr * (trust_ratio(w, r) if adapts else 1) * r
     return w
+
+
+class AdamReference(SgdReference):
+    """One tensor under AdamW. A sparse step takes the spread that the sketches gave."""
+
+    def __init__(self, weights, ranks, *, betas=(0.9, 0.999), epsilon=1e-8, weight_decay=0.0):
+        super().__init__(weights, ranks, weight_decay=weight_decay)
+        self.betas, self.epsilon = betas, epsilon
+        self.s, self.t, self.was_sparse = np.zeros_like(self.u), 0, False
+
+    def step(self, gradients, lr, sparsity, spread=1.0):
+        g = np.array(gradients, np.float64).reshape(self.u.shape)
+        if sparsity and not self.was_sparse:
+            self.s, self.t, self.was_sparse = 0 * self.s, 0, True
+        g, (beta1, beta2), self.t = g if sparsity else g.mean(axis=0), self.betas, self.t + 1
+        self.s = beta2 * self.s + (1 - beta2) * g**2
+        deviation = np.sqrt(self.s / (1 - beta2**self.t)) + self.epsilon
+        if sparsity:
+            update = spread * self.send(g / deviation, sparsity)
+        else:
+            self.u = beta1 * self.u + (1 - beta1) * g
+            update = (self.u / (1 - beta1**self.t) / deviation)[0]
+        self.w = self.w * (1 - lr * self.decay) - lr * update

@@ -47,7 +47,6 @@ class ThreadCommunicator(TorchCommunicator):
     def __init__(self, meeting, rank):
         self.meeting, self.rank, self.size = meeting, rank, meeting.size
         self.turns = defaultdict(int)
-        self.tamper = lambda gathered: gathered
 
     def share(self, name, contribution):
         self.turns[name] += 1
@@ -59,7 +58,11 @@ class ThreadCommunicator(TorchCommunicator):
 
     def _allgather(self, array, name):
         wait = self.share(name, array.clone())
-        return lambda: self.tamper(torch.cat(wait()))
+        return lambda: torch.cat(wait())
+
+    def _alltoall(self, array, name):
+        wait = self.share(name, array.clone().view(self.size, -1))
+        return lambda: torch.cat([parts[self.rank] for parts in wait()])
 
     def _allreduce(self, array, name, mean):
         assert array.is_contiguous()

@@ -2,11 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import tensorflow as tf
 
 from hvd_dgc._keras.op import kernel_op
 from hvd_dgc.exchange import Message
+from hvd_dgc.layout import Layout
 from hvd_dgc.native.abi import Column
 from hvd_dgc.plan import Plan
 from hvd_dgc.state import Slot
@@ -14,10 +16,10 @@ from hvd_dgc.state import Slot
 
 @dataclass(frozen=True)
 class Kernels:
-    """One step's calls. `table` is a tensor, so one trace serves all sparse stages like `plan`."""
+    """One step's calls. The tables are tensors, so one trace serves all stages like `plan`."""
 
     plan: Plan
-    table: tf.Tensor
+    tables: Sequence[Any]
     weights: Sequence[tf.Variable]
     state: Sequence[Mapping[Slot, tf.Variable]]
     ledger: tf.Variable
@@ -28,21 +30,24 @@ class Kernels:
     gain: float
     clip_norm: float
 
-    def compress(self) -> Message:
-        return self._run("compress", [] if self.plan.averaged else self.gradients, None)
+    def compress(self, layout: Layout) -> Message:
+        return self._run("compress", layout, [] if self.plan.averaged else self.gradients, None)
 
-    def apply(self, received: Message | None) -> None:
-        self._run("apply", self.gradients if self.plan.averaged else [], received)
+    def apply(self, layout: Layout, received: Message | None) -> None:
+        self._run("apply", layout, self.gradients if self.plan.averaged else [], received)
+
+    def join(self, first: tf.Tensor, second: tf.Tensor) -> tf.Tensor:
+        return tf.concat([first, second], 0)
 
     def _run(
-        self, kernel: str, gradients: Sequence[tf.Tensor], received: Message | None
+        self, kernel: str, layout: Layout, gradients: Sequence[tf.Tensor], received: Message | None
     ) -> Message:
-        rows = len(self.plan.rows)
-        arrays = {Column.WEIGHTS * rows + i: weight for i, weight in enumerate(self.weights)}
-        for i, (row, slots) in enumerate(zip(self.plan.rows, self.state, strict=True)):
-            arrays |= {slot.column(sparse=row.k > 0) * rows + i: x for slot, x in slots.items()}
+        count = len(self.weights)
+        arrays = {Column.WEIGHTS * count + i: weight for i, weight in enumerate(self.weights)}
+        for i, slots in enumerate(self.state):
+            arrays |= {slot.column(self.plan.averaged) * count + i: x for slot, x in slots.items()}
         outputs = kernel_op()(
-            self.table,
+            self.tables[self.plan.layouts.index(layout)],
             self.step,
             self.audit,
             self.settings,

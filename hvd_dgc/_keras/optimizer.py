@@ -16,9 +16,10 @@ from hvd_dgc._keras.op import kernel_op
 from hvd_dgc._keras.patches import OutsideXla
 from hvd_dgc._keras.state import VERSION_KEY, State, raw
 from hvd_dgc.engine import AUDIT_PERIOD, Engine
+from hvd_dgc.layout import TensorSpec
 from hvd_dgc.native.abi import Column, DType, Note, Settings
 from hvd_dgc.options import Options
-from hvd_dgc.plan import Plan, TensorSpec
+from hvd_dgc.plan import Plan
 
 _VARIANTS = list(product((False, True), repeat=2))  # (decays, excluded)
 
@@ -58,7 +59,8 @@ class Fused(OutsideXla, keras.optimizers.Optimizer):
 
     _method: Method
     _options: Options | None = None
-    _rank, _workers, _gain = 0, 1, 1.0
+    _rank, _gain = 0, 1.0
+    _place = (0, 1)  # this worker's number, and the number of workers
 
     def build(self, variables: Sequence[Any]) -> None:
         if self.built:
@@ -121,7 +123,7 @@ class Fused(OutsideXla, keras.optimizers.Optimizer):
 
         for index, slots in self._state.slots.items():
             for slot, variable in slots.items():
-                if slot.column(sparse=False) is Column.MOMENTUM:
+                if slot.column(averaged=True) is Column.MOMENTUM:
                     rescale(variable, factors[index + 1])
         ledger[:, Note.UNIT].assign(ledger[:, Note.UNIT] * factors)
 
@@ -137,7 +139,13 @@ class Fused(OutsideXla, keras.optimizers.Optimizer):
             parameters = [
                 (self._spec(i), known[i]) for i in indices if known[i].shape.num_elements()
             ]
-            engine = Engine(self._method.rule(self), parameters, self._options, self._workers)
+            engine = Engine(
+                self._method.rule(self),
+                parameters,
+                self._options,
+                workers=self._place[1],
+                rank=self._place[0],
+            )
             self._engines[indices] = engine
         return self._engines[indices]  # type: ignore[no-any-return]
 
@@ -173,7 +181,9 @@ class Fused(OutsideXla, keras.optimizers.Optimizer):
 
     def _take_step(self, engine: Engine, gradients: list[tf.Tensor], settings: tf.Tensor) -> None:
         plan = engine.plan(0)
-        self._kernels(engine, plan, plan.table, gradients, settings).apply(None)
+        engine.step(
+            plan, self._kernels(engine, plan, [plan.layouts[0].table], gradients, settings), None
+        )
 
     def _settings(self, learning_rate: Any) -> tf.Tensor:
         fixed = [self._method.settings(self, decays=d, excluded=e) for d, e in _VARIANTS]
@@ -184,7 +194,7 @@ class Fused(OutsideXla, keras.optimizers.Optimizer):
         self,
         engine: Engine,
         plan: Plan,
-        table: Any,
+        tables: Sequence[Any],
         gradients: list[tf.Tensor],
         settings: tf.Tensor,
     ) -> Kernels:
@@ -192,7 +202,7 @@ class Fused(OutsideXla, keras.optimizers.Optimizer):
         step = state.step.read_value()
         kernels = Kernels(
             plan,
-            table,
+            tables,
             [raw(self._trainable_variables[index]) for index in indices],
             [state.slots[index] for index in indices],
             state.ledger,

@@ -46,7 +46,7 @@ class Binding:
         method: Method,
         names: Mapping[Tensor, str],
         options: Options | None,
-        workers: int,
+        place: tuple[int, int],
     ) -> None:
         self._method = method
         self._groups = optimizer.param_groups
@@ -62,7 +62,9 @@ class Binding:
                     spec = spec_of(name, parameter, settings=settings, note=note)
                     parameters.append((spec, parameter))
         self._variants = list(variants)
-        self.engine = Engine(method.rule(self._groups), parameters, options, workers)
+        self.engine = Engine(
+            method.rule(self._groups), parameters, options, workers=place[1], rank=place[0]
+        )
         self.weights = [parameter for _, parameter in parameters]
         # While their memory is held, no new weights can appear at the same addresses.
         self._memory = [weight.untyped_storage() for weight in self.weights]
@@ -72,10 +74,10 @@ class Binding:
         ]
         self.ledger, self._step = _settle_model(optimizer, self.weights)
         self._kernels: Kernels | None = None
-        self._signature = self._sign(optimizer, workers)
+        self._signature = self._sign(optimizer, place)
 
-    def is_current(self, optimizer: Optimizer, workers: int) -> bool:
-        return self._sign(optimizer, workers) == self._signature
+    def is_current(self, optimizer: Optimizer, place: tuple[int, int]) -> bool:
+        return self._sign(optimizer, place) == self._signature
 
     @property
     def step(self) -> int:
@@ -101,9 +103,9 @@ class Binding:
     def settings(self) -> list[Settings]:
         return [self._method.settings(self._groups[g], excluded) for g, excluded in self._variants]
 
-    def _sign(self, optimizer: Optimizer, workers: int) -> object:
+    def _sign(self, optimizer: Optimizer, place: tuple[int, int]) -> object:
         return (
-            workers,
+            place,
             id(optimizer.param_groups),
             self._method.rule(optimizer.param_groups),
             [

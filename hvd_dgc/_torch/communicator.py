@@ -23,9 +23,12 @@ class TorchCommunicator(ABC):
     def size(self) -> int: ...
 
     def allgather(self, array: Tensor, name: str) -> Pending:
-        """Joins one-dimensional tensors in rank order."""
         self.bytes_sent += array.nbytes
         return self._allgather(array, name)
+
+    def alltoall(self, array: Tensor, name: str) -> Pending:
+        self.bytes_sent += array.nbytes
+        return self._alltoall(array, name)
 
     def allreduce(self, array: Tensor, name: str, *, mean: bool = False) -> Pending:
         """Overwrites `array` with the sum or the mean."""
@@ -49,3 +52,6 @@ class TorchCommunicator(ABC):
 
     @abstractmethod
     def _allreduce(self, array: Tensor, name: str, mean: bool) -> Pending: ...
+
+    @abstractmethod
+    def _alltoall(self, array: Tensor, name: str) -> Pending: ...

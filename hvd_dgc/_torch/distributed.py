@@ -18,6 +18,7 @@ from hvd_dgc._torch.optimizer import FusedOptimizer
 from hvd_dgc._torch.window import Window
 from hvd_dgc.engine import AUDIT_PERIOD, Stats
 from hvd_dgc.errors import ExchangeError, MalformedPayloadError
+from hvd_dgc.exchange import TwoLevel
 from hvd_dgc.options import Options
 
 
@@ -36,14 +37,16 @@ class DGCOptimizer(FusedOptimizer):
         *,
         backward_passes_per_step: int = 1,
         sums: bool = False,
+        two_level: TwoLevel | None = None,
     ) -> None:
         self._method = _method_of(optimizer)
         super().__init__(optimizer.param_groups, optimizer.defaults)
         self.share_groups_with(optimizer)
         self._options = options
         self._communicator = communicator
+        self._workers = two_level or communicator
         self._names = _names_of(optimizer, named_parameters, options)
-        self._window = Window(self._bind, communicator, 1, sums)
+        self._window = Window(self._bind, communicator, two_level.host if two_level else None, sums)
         self.set_backward_passes_per_step(backward_passes_per_step)
         self._saw_scaler = False
         self._steps_since_start = 0
@@ -121,8 +124,8 @@ class DGCOptimizer(FusedOptimizer):
         return self._communicator.rank
 
     @property
-    def _workers(self) -> int:
-        return self._communicator.size
+    def _place(self) -> tuple[int, int]:
+        return self._workers.rank, self._workers.size
 
     def _bind(self) -> Binding:
         binding = super()._bind()
@@ -152,7 +155,7 @@ class DGCOptimizer(FusedOptimizer):
             audit=audit,
         )
         try:
-            engine.step(kernels.plan, kernels, self._communicator)
+            engine.step(kernels.plan, kernels, self._workers)
             if audit:
                 kernels.raise_device_fault()
         except MalformedPayloadError:
@@ -163,14 +166,18 @@ class DGCOptimizer(FusedOptimizer):
         self._steps_since_start += 1
         plan = kernels.plan
         sent, self._communicator.bytes_sent = self._communicator.bytes_sent, 0
-        self._stats = Stats(step + 1, plan.sparsity, sent, plan.dense_bytes, plan.collective)
+        self._stats = Stats.of(
+            step + 1, plan, sent, two_level=self._workers is not self._communicator
+        )
 
 
 def _method_of(optimizer: Optimizer) -> Method:
     method = None if isinstance(optimizer, DGCOptimizer) else methods.of(optimizer)
-    if not isinstance(method, methods.Sgd | methods.Lars):
+    if method is None:
         kind = f"{type(optimizer).__module__}.{type(optimizer).__qualname__}"
-        raise TypeError(f"DGC works with SGD and LARS, not with the step of {kind}.")
+        raise TypeError(
+            f"DGC works with SGD, Adam, AdamW, LARS and LAMB, not with the step of {kind}."
+        )
     return method
 
 

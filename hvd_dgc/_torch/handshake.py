@@ -7,7 +7,7 @@ from hvd_dgc._torch.binding import Binding
 from hvd_dgc._torch.communicator import TorchCommunicator
 from hvd_dgc.engine import Engine
 from hvd_dgc.errors import ExchangeError
-from hvd_dgc.plan import fingerprint
+from hvd_dgc.layout import fingerprint
 
 
 class Handshake:

@@ -1,7 +1,6 @@
 """Calls the kernels on torch tensors."""
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 
 import numpy as np
 import torch
@@ -10,8 +9,9 @@ from torch import Tensor
 from hvd_dgc import native
 from hvd_dgc._torch.tensors import laid_out_like
 from hvd_dgc.exchange import Message
+from hvd_dgc.layout import WORD, Layout
 from hvd_dgc.native.abi import Call, Column, Note, Settings, Status
-from hvd_dgc.plan import WORD, Plan
+from hvd_dgc.plan import Plan
 from hvd_dgc.state import Slot
 
 
@@ -27,22 +27,25 @@ class Kernels:
     ) -> None:
         self.plan = plan
         self._weights, self._state, self._ledger = weights, state, ledger
-        self._layouts = [_layout(weight) for weight in weights]
+        self._forms = [_form(weight) for weight in weights]
         self._library = native.library(ledger.device.type)
-        self._addresses = np.zeros((len(Column), len(plan.rows)), np.uint64)
+        self._addresses = np.zeros((len(Column), len(weights)), np.uint64)
         self._addresses[Column.WEIGHTS] = [weight.data_ptr() for weight in weights]
-        for index, (row, arrays) in enumerate(zip(plan.rows, state, strict=True)):
+        for index, arrays in enumerate(state):
             for slot, array in arrays.items():
-                self._addresses[slot.column(sparse=row.k > 0), index] = array.data_ptr()
-        self._settings = np.zeros((plan.head.settings, len(Settings._fields)))
+                self._addresses[slot.column(plan.averaged), index] = array.data_ptr()
+        self._settings = np.zeros((plan.layouts[0].head.settings, len(Settings._fields)))
         self._copies: list[Tensor] = []
         self._call = Call(
-            plan=plan.table.ctypes.data,
             addresses=self._addresses.ctypes.data,
             settings=self._settings.ctypes.data,
             ledger=ledger.data_ptr(),
         )
-        self._scratch = self._empty(self._library.scratch_bytes(self._call), torch.uint8)
+        self._tables = {layout: layout.table.ctypes.data for layout in plan.layouts}
+        self._messages: dict[Layout, Message] = {}
+        self._scratch = self._empty(
+            max(map(self._library.scratch_bytes, self._tables.values())), torch.uint8
+        )
         self._call.scratch = self._scratch.data_ptr()
 
     def load(
@@ -59,9 +62,9 @@ class Kernels:
         """Sets the inputs of the next kernels. The caller keeps the gradients alive."""
         self._copies = []
         addresses = []
-        for gradient, weight, layout in zip(gradients, self._weights, self._layouts, strict=True):
-            if gradient is not None and _layout(gradient) != layout:
-                if _layout(weight) != layout:
+        for gradient, weight, form in zip(gradients, self._weights, self._forms, strict=True):
+            if gradient is not None and _form(gradient) != form:
+                if _form(weight) != form:
                     raise RuntimeError("A parameter became another view of its own memory.")
                 gradient = laid_out_like(weight, gradient, weight.dtype)
                 self._copies.append(gradient)
@@ -75,22 +78,27 @@ class Kernels:
 
     def sum_of_squares(self) -> Tensor:
         total = self._empty(1, torch.float64)
-        self._run("measure", Message(total, None, None))
+        self._run("measure", self.plan.layouts[0], Message(total, None, None))
         return total
 
-    def compress(self) -> Message:
-        self._run("compress", self._message)
-        return self._message
+    def compress(self, layout: Layout) -> Message:
+        self._run("compress", layout, message := self.buffers(layout))
+        return message
 
-    def apply(self, received: Message | None) -> None:
+    def apply(self, layout: Layout, received: Message | None) -> None:
         if received:
-            payload_words = self.plan.head.payload_bytes // WORD
-            self._call.ranks, rest = divmod(received.payload.numel(), payload_words)
+            self._call.ranks, rest = divmod(
+                received.payload.numel(), layout.head.payload_bytes // WORD
+            )
             if rest or not self._call.ranks:
                 self._library.check(Status.PLANS_DIFFER)
-        self._run("apply", received or Message(None, None, None))
-        self._copies = []
-        torch.autograd.graph.increment_version(self._weights)
+        self._run("apply", layout, received or Message(None, None, None))
+        if layout is self.plan.layouts[-1]:
+            self._copies = []
+            torch.autograd.graph.increment_version(self._weights)
+
+    def join(self, first: Tensor, second: Tensor) -> Tensor:
+        return torch.cat([first, second])
 
     def raise_device_fault(self) -> None:
         """A GPU cannot return what its checks found. This waits for it, so call it seldom."""
@@ -98,20 +106,21 @@ class Kernels:
             self._ledger[0, Note.FAULT] = 0
             self._library.check(fault)
 
-    @cached_property
-    def _message(self) -> Message:
-        head = self.plan.head
-        return Message(
-            self._empty(head.payload_bytes // WORD, torch.int64),
-            self._empty(head.sum32_size, torch.float32),
-            self._empty(head.sum64_size, torch.float64),
-        )
+    def buffers(self, layout: Layout) -> Message:
+        if layout not in self._messages:
+            self._messages[layout] = Message(
+                self._empty(layout.head.payload_bytes // WORD, torch.int64),
+                self._empty(layout.head.sum32_size, torch.float32),
+                self._empty(layout.head.sum64_size, torch.float64),
+            )
+        return self._messages[layout]
 
     def _empty(self, size: int, dtype: torch.dtype) -> Tensor:
         return torch.empty(size, dtype=dtype, device=self._ledger.device)
 
-    def _run(self, kernel: str, message: Message) -> None:
+    def _run(self, kernel: str, layout: Layout, message: Message) -> None:
         call = self._call
+        call.layout = self._tables[layout]
         call.payload, call.sum32, call.sum64 = (x if x is None else x.data_ptr() for x in message)
         call.threads = torch.get_num_threads()
         if self._ledger.is_cuda:
@@ -122,5 +131,5 @@ class Kernels:
             self._library.run(kernel, call)
 
 
-def _layout(tensor: Tensor) -> object:
+def _form(tensor: Tensor) -> object:
     return tensor.stride(), tensor.numel(), tensor.dtype, tensor.is_sparse

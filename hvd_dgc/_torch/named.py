@@ -12,7 +12,7 @@ from hvd_dgc.engine import classify
 from hvd_dgc.exchange import Message
 from hvd_dgc.native.abi import Note, Settings
 from hvd_dgc.options import Options
-from hvd_dgc.plan import Plan, make_plan
+from hvd_dgc.plan import GatherPlan
 from hvd_dgc.state import slots_of
 
 # A step of plain SGD at this rate adds the ranks' mean to the weights, which start as zeros.
@@ -42,19 +42,19 @@ class NamedTensor:
         if (tensor.shape, tensor.dtype, tensor.device) != self._signature:
             raise ValueError(f"The name {self._spec.name!r} has a residual for {self._signature}.")
         sparsity = self._schedule.sparsity(self._step)
-        plan = make_plan(rules.PLAIN, [self._spec], sparsity, workers, averaged=False)
+        plan = GatherPlan(rules.PLAIN, [self._spec], sparsity, workers)
         context = Context(plan, self._step, self._ledger, tensor.shape, tensor.dtype)
         gradient = tensor.detach().to_dense().to(state_dtype(tensor)).contiguous()
         kernels = Kernels(plan, [gradient], [self._state], self._ledger)  # never reads the weights
         clip_norm = self._options.clip_norm or 0.0
         kernels.load([gradient], _ADD_MEAN, step=self._step, clip_norm=clip_norm)
         self._step += 1
-        return kernels.compress(), context
+        return kernels.compress(plan.layouts[0]), context
 
 
 @dataclass(frozen=True)
 class Context:
-    plan: Plan
+    plan: GatherPlan
     step: int
     ledger: Tensor
     shape: torch.Size
@@ -71,6 +71,6 @@ class Context:
         )
         kernels = Kernels(self.plan, [mean], [{}], self.ledger)
         kernels.load([None], _ADD_MEAN, step=self.step)
-        kernels.apply(received)
+        kernels.apply(self.plan.layouts[0], received)
         kernels.raise_device_fault()
         return mean.to(self.dtype)

@@ -81,14 +81,15 @@ class FusedOptimizer(Optimizer):
         return 0
 
     @property
-    def _workers(self) -> int:
-        return 1
+    def _place(self) -> tuple[int, int]:
+        """This worker's number, and the number of workers."""
+        return 0, 1
 
     def _bind(self) -> Binding:
-        workers = self._workers
-        if self._binding is None or not self._binding.is_current(self, workers):
+        place = self._place
+        if self._binding is None or not self._binding.is_current(self, place):
             self._binding = None  # frees its buffers before the next are made
-            self._binding = Binding(self, self._method, self._names, self._options, workers)
+            self._binding = Binding(self, self._method, self._names, self._options, place)
         return self._binding
 
     @torch.compiler.disable
@@ -96,7 +97,7 @@ class FusedOptimizer(Optimizer):
         binding = self._bind()
         kernels = binding.kernels
         kernels.load(binding.gradients(), binding.settings())
-        kernels.apply(None)
+        binding.engine.step(kernels.plan, kernels, None)
         binding.step += 1
 
     def _slot_names(self, scope: Scope) -> list[set[str]]:

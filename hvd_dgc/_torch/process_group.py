@@ -41,6 +41,11 @@ class ProcessGroupCommunicator(TorchCommunicator):
         work = dist.all_gather(list(gathered), array, self._group, async_op=True)
         return lambda: _after(work, gathered.flatten())
 
+    def _alltoall(self, array: Tensor, name: str) -> Pending:
+        received = torch.empty_like(array)
+        work = dist.all_to_all_single(received, array, group=self._group, async_op=True)
+        return lambda: _after(work, received)
+
     def _allreduce(self, array: Tensor, name: str, mean: bool) -> Pending:
         work = dist.all_reduce(array, group=self._group, async_op=True)
         return lambda: _after(work, array).div_(self.size) if mean else _after(work, array)

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from hvd_dgc.layout import TensorSpec
 from hvd_dgc.native.abi import DType
-from hvd_dgc.plan import TensorSpec
 
 _DTYPES = {getattr(torch, dtype.name): dtype for dtype in DType}
 

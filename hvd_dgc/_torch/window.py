@@ -20,20 +20,25 @@ class Window:
     """One accumulation window after another.
 
     A window settles when its last backward pass ends, or else at `synchronize` or `step`. Before
-    a dense step, that averages the gradients. Before a sparse step they stay local, and the ranks
-    only agree on whether any overflowed. Settling again after more passes is harmless, since the
-    mean of means is the mean.
+    a dense step, that averages the gradients. Before a sparse step they stay on their rank or
+    host, and the ranks only agree on whether any overflowed. Settling again after more passes is
+    harmless, since the mean of means is the mean.
     """
 
     def __init__(
-        self, bind: Callable[[], Binding], communicator: TorchCommunicator, passes: int, sums: bool
+        self,
+        bind: Callable[[], Binding],
+        communicator: TorchCommunicator,
+        host: TorchCommunicator | None,
+        sums: bool,
     ) -> None:
-        self.passes_per_step = passes
+        self.passes_per_step = 1
         self.handshake = Handshake(communicator)
         # A loss scaler shows itself only at its first step, so expect one until a step is taken.
         self.expects_scaler = True
         self._bind = weakref.WeakMethod(bind)
         self._communicator = communicator
+        self._host = host
         self._sums = sums
         self._hooks = BackwardHooks(self)
         self._watched: Binding | None = None
@@ -68,10 +73,9 @@ class Window:
         if binding.engine.workers == 1:
             return
         self.handshake.ensure(binding)
-        if binding.kernels.plan.averaged:
-            if not self._averaged:
-                self._average(binding)
-        elif self.expects_scaler and self._overflows is None:
+        if self._averages_over(binding) and not self._averaged:
+            self._average(binding)
+        if self.expects_scaler and self._overflows is None and not binding.kernels.plan.averaged:
             self._vote(binding)
 
     @torch.no_grad()
@@ -98,8 +102,7 @@ class Window:
             self._unsettle()
             self._overlaps = (
                 binding is not None
-                and binding.engine.workers > 1
-                and binding.kernels.plan.averaged
+                and self._averages_over(binding) is not None
                 and self._passes + 1 >= self.passes_per_step
             )
         if self._overlaps and self._during_pass and parameter in self._names:
@@ -120,6 +123,11 @@ class Window:
         bind = self._bind()
         return bind() if bind else None
 
+    def _averages_over(self, binding: Binding) -> TorchCommunicator | None:
+        if binding.engine.workers == 1:
+            return None
+        return self._communicator if binding.kernels.plan.averaged else self._host
+
     def _unsettle(self) -> None:
         self._averaged = False
         self._overflows: Tensor | None = None
@@ -127,7 +135,8 @@ class Window:
     def _start_average(self, binding: Binding, parameter: Tensor) -> None:
         gradient = in_memory_order(dense_gradient(parameter).detach())
         name = f"{binding.engine.channel}.{self._names[parameter].note}"
-        self._in_flight[parameter] = self._communicator.allreduce(gradient, name, mean=True)
+        if communicator := self._averages_over(binding):
+            self._in_flight[parameter] = communicator.allreduce(gradient, name, mean=True)
 
     def _average(self, binding: Binding) -> None:
         for parameter in binding.weights:

@@ -100,4 +100,17 @@ _TO_HAND_OVER = (
     ),
 )
 
-EDITS = _TO_COMPILE + _TO_HAND_OVER
+# The two-level exchange adds process sets after init, as topology.with_process_sets allows too.
+_TO_ALLOW_TWO_LEVELS = (
+    _insert(
+        "horovod/common/basics.py",
+        """
+        sizes = [int(os.environ.get('HOROVOD_%sSIZE' % x, 1)) for x in ('', 'LOCAL_', 'CROSS_')]
+        if max(sizes[1:]) < sizes[0] and os.environ.get('HOROVOD_ELASTIC') != '1':
+            os.environ.setdefault('HOROVOD_DYNAMIC_PROCESS_SETS', '1')
+""",
+        before="        atexit.register(self.shutdown)\n",
+    ),
+)
+
+EDITS = _TO_COMPILE + _TO_HAND_OVER + _TO_ALLOW_TWO_LEVELS

@@ -23,8 +23,8 @@ class Library:
         self.functions.dgc_scratch_bytes.restype = ctypes.c_int64
         self.functions.dgc_explain.restype = ctypes.c_char_p
 
-    def scratch_bytes(self, call: Call) -> int:
-        return int(self.functions.dgc_scratch_bytes(call.plan))
+    def scratch_bytes(self, layout_address: int) -> int:
+        return int(self.functions.dgc_scratch_bytes(layout_address))
 
     def run(self, kernel: str, call: Call) -> None:
         self.check(getattr(self.functions, f"dgc_{kernel}")(ctypes.byref(call)))

@@ -64,13 +64,17 @@ class Note(IntEnum):
 
 
 class Row(NamedTuple):
-    size: int
-    k: int
-    dtype: DType
-    route: Route
-    settings: int
-    note: int
+    tensor: int
+    first: int = 0
+    size: int = 0
+    whole: int = 0
+    k: int = 0
+    dtype: DType = DType.float32
+    route: Route = Route.EXACT
+    settings: int = 0
+    note: int = 0
     sketch: int = 0
+    sender: int = -1
     values_at: int = 0
     ladder_at: int = 0
     starts_at: int = 0
@@ -78,15 +82,18 @@ class Row(NamedTuple):
 
 
 class Head(NamedTuple):
-    rows: int
-    adam: bool
-    adaptive: bool
-    settings: int
-    sketches: int
-    payload_bytes: int
-    sum32_size: int
-    sum64_size: int
-    fingerprint: int
+    rows: int = 0
+    tensors: int = 0
+    workers: int = 0
+    relay: int = False
+    adam: int = False
+    adaptive: int = False
+    settings: int = 0
+    sketches: int = 0
+    payload_bytes: int = 0
+    sum32_size: int = 0
+    sum64_size: int = 0
+    fingerprint: int = 0
 
 
 class Settings(NamedTuple):
@@ -108,7 +115,7 @@ class Settings(NamedTuple):
 
 class Call(ctypes.Structure):
     _fields_ = (
-        ("plan", ctypes.c_void_p),
+        ("layout", ctypes.c_void_p),
         ("addresses", ctypes.c_void_p),
         ("settings", ctypes.c_void_p),
         ("ledger", ctypes.c_void_p),

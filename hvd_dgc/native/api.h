@@ -46,22 +46,29 @@ enum dgc_status {
   DGC_DEVICE_ERROR,
 };
 
-/* One tensor's part of a plan. */
+/* What a call does with one tensor, or with one range of it. */
 typedef struct {
-  int64_t size;
-  int64_t k; /* values to select, or 0 for a dense tensor */
+  int64_t tensor; /* index into the columns of dgc_call.addresses */
+  int64_t first, size;
+  int64_t whole; /* the size of the tensor */
+  int64_t k;     /* values to select, or 0 for a dense tensor */
   int64_t dtype;
   int64_t route;
   int64_t settings; /* index into dgc_call.settings */
   int64_t note;     /* index into dgc_call.ledger */
   int64_t sketch;   /* the sketch that it adds to; 0 is the shared one */
+  int64_t sender;   /* the one rank whose payload holds it, or -1 for all */
   /* Byte offsets into the payload. For DGC_SUMMED, values_at is into the allreduce buffer. */
   int64_t values_at, ladder_at, starts_at, indices_at;
 } dgc_row;
 
-/* The head of a plan. Its rows follow it in memory. */
+/* The head of a layout. Its rows follow it in memory. */
 typedef struct {
-  int64_t rows;
+  int64_t rows, tensors;
+  int64_t workers; /* the number of payloads that apply must get, or 0 for any */
+  /* In a relay, the residuals stand for the weights and there are no gradients. Apply then adds
+   * the sum of payloads, which have no header, to them. Compress selects among them. */
+  int64_t relay;
   int64_t adam;     /* Adam's formulas, not momentum SGD's */
   int64_t adaptive; /* some settings may ask for a trust ratio */
   int64_t settings; /* length of dgc_call.settings */
@@ -69,7 +76,7 @@ typedef struct {
   int64_t payload_bytes;
   int64_t sum32_size, sum64_size;
   int64_t fingerprint;
-} dgc_plan;
+} dgc_layout;
 
 /* Hyperparameters, which may change at every step. Switches are 0 or 1. */
 typedef struct {
@@ -98,8 +105,8 @@ typedef struct {
 
 typedef struct {
   /* In host memory. */
-  const dgc_plan* plan;
-  void* const* addresses; /* [DGC_COLUMNS][rows] */
+  const dgc_layout* layout;
+  void* const* addresses; /* [DGC_COLUMNS][tensors] */
   /* In host or device memory. */
   const dgc_settings* settings;
   /* In device memory. */
@@ -120,7 +127,7 @@ typedef struct {
 
 #define DGC_EXPORT __attribute__((visibility("default")))
 
-DGC_EXPORT int64_t dgc_scratch_bytes(const dgc_plan* plan);
+DGC_EXPORT int64_t dgc_scratch_bytes(const dgc_layout* layout);
 
 /* Writes the sum of the squares of all gradients, as one double, to the payload. */
 DGC_EXPORT int dgc_measure(const dgc_call* call);

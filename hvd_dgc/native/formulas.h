@@ -22,10 +22,10 @@ DGC_INLINE State<T> true_weight(T weight, State<T> master) {
 }
 
 // The ratio of LARS and of LAMB. `direction` is the norm of the gradient or of Adam's update.
-DGC_INLINE double trust_ratio(const dgc_plan& plan, const dgc_settings& settings, double weights,
-                              double direction) {
+DGC_INLINE double trust_ratio(const dgc_layout& layout, const dgc_settings& settings,
+                              double weights, double direction) {
   if (settings.trust == 0 || weights == 0 || direction == 0) return 1;
-  if (!plan.adam) direction += settings.decay * weights + settings.epsilon;
+  if (!layout.adam) direction += settings.decay * weights + settings.epsilon;
   double ratio = settings.trust * weights / direction;
   return settings.trust_clip ? least(1.0, ratio / settings.lr) : ratio;
 }
@@ -62,7 +62,8 @@ struct Step {
                   double trust)
       : scale(scale),
         decay(settings.decay),
-        shrink(adam && !sparse ? settings.shrink : 1 - settings.lr * settings.shrink),
+        shrink(adam && !sparse ? settings.shrink
+                               : 1 - settings.lr * (adam ? trust : 1) * settings.shrink),
         carry(settings.momentum),
         lookahead(settings.nesterov ? settings.momentum : 1),
         inner_rate(settings.velocity ? settings.lr * trust : 1),
@@ -161,7 +162,7 @@ struct Signs {
   uint32_t seed;
 
   DGC_INLINE Signs(int64_t step, const dgc_row& row)
-      : seed(scramble(scramble(uint32_t(step)) + uint32_t(row.note))) {}
+      : seed(scramble(scramble(uint32_t(step)) + scramble(row.note) + uint32_t(row.first))) {}
 
   // The signs of the DGC_BUCKETS values from `first` on, one bit each.
   DGC_INLINE uint32_t from(int64_t first) const {
@@ -186,12 +187,23 @@ DGC_INLINE void observe(dgc_note& note, double local_energy, double mean_energy,
   note.spread = estimate_spread(note.local_energy, note.mean_energy, ranks);
 }
 
+// LAMB's ratio in a sparse step, where Adam's update is never formed. Its norm is taken to be what
+// the first moment leaves of normalised noise, which is most of a gradient.
+DGC_INLINE double lamb_trust(const dgc_layout& layout, const dgc_settings& settings,
+                             const dgc_row& row, const dgc_note& note) {
+  if (settings.trust == 0) return 1;
+  double beta = settings.momentum, faded = power(beta, int64_t(note.age) + 1);
+  double energy = row.whole * (1 - beta) / (1 + beta) * (1 + faded) / (1 - faded);
+  double decay = settings.shrink * note.weight_norm;
+  return trust_ratio(layout, settings, note.weight_norm, sqrt(energy + decay * decay));
+}
+
 // The factor on a sparse tensor's learning rate, given the squared norm of its mean sketch.
-DGC_INLINE double sparse_trust(const dgc_plan& plan, const dgc_settings& settings,
-                               const dgc_note& note, double mean_energy) {
+DGC_INLINE double sparse_trust(const dgc_layout& layout, const dgc_settings& settings,
+                               const dgc_row& row, const dgc_note& note, double mean_energy) {
   // A rank's own variance is larger than the mean gradient's, which would shorten Adam's steps.
-  if (plan.adam) return spread_of(note);
-  return trust_ratio(plan, settings, note.weight_norm, sqrt(mean_energy));
+  if (layout.adam) return spread_of(note) * lamb_trust(layout, settings, row, note);
+  return trust_ratio(layout, settings, note.weight_norm, sqrt(mean_energy));
 }
 
 }  // namespace dgc

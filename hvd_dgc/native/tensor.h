@@ -6,8 +6,8 @@
 
 namespace dgc {
 
-DGC_INLINE const dgc_row* rows_of(const dgc_plan* plan) {
-  return reinterpret_cast<const dgc_row*>(plan + 1);
+DGC_INLINE const dgc_row* rows_of(const dgc_layout* layout) {
+  return reinterpret_cast<const dgc_row*>(layout + 1);
 }
 
 template <class T>
@@ -15,22 +15,29 @@ struct Tensor {
   using S = State<T>;
 
   const dgc_row& row;
-  const dgc_settings& settings;
+  dgc_settings settings = {};
   dgc_note& note;
-  T *weights, *gradient;
-  S *master, *momentum, *variance, *residual;
+  T *weights, *gradient = nullptr;
+  S *master = nullptr, *momentum = nullptr, *variance = nullptr, *residual;
 
   DGC_INLINE Tensor(const dgc_call& call, int64_t index)
-      : row(rows_of(call.plan)[index]),
-        settings(call.settings[row.settings]),
-        note(call.ledger[row.note]) {
-    auto column = [&](dgc_column c) { return call.addresses[c * call.plan->rows + index]; };
-    weights = static_cast<T*>(column(DGC_WEIGHTS));
-    gradient = static_cast<T*>(column(DGC_GRADIENT));
-    master = static_cast<S*>(column(DGC_MASTER));
-    momentum = static_cast<S*>(column(DGC_MOMENTUM));
-    variance = static_cast<S*>(column(DGC_VARIANCE));
-    residual = static_cast<S*>(column(DGC_RESIDUAL));
+      : row(rows_of(call.layout)[index]), note(call.ledger[row.note]) {
+    auto find = [&](auto*& array, dgc_column column) {
+      array = static_cast<std::decay_t<decltype(array)>>(
+          call.addresses[column * call.layout->tensors + row.tensor]);
+      if (array) array += row.first;
+    };
+    find(residual, DGC_RESIDUAL);
+    find(weights, call.layout->relay ? DGC_RESIDUAL : DGC_WEIGHTS);
+    if (call.layout->relay) {
+      settings.lr = -call.ranks;
+      return;
+    }
+    settings = call.settings[row.settings];
+    find(gradient, DGC_GRADIENT);
+    find(master, DGC_MASTER);
+    find(momentum, DGC_MOMENTUM);
+    find(variance, DGC_VARIANCE);
   }
 
   DGC_INLINE bool skipped() const { return row.route == DGC_AVERAGED && !gradient; }
@@ -56,14 +63,14 @@ struct Tensor {
 // Calls `visit` with row `index` as a Tensor of its dtype.
 template <class Visit>
 DGC_INLINE void with_tensor(const dgc_call& call, int64_t index, Visit&& visit) {
-  with_dtype(rows_of(call.plan)[index].dtype,
+  with_dtype(rows_of(call.layout)[index].dtype,
              [&](auto zero) { visit(Tensor<decltype(zero)>(call, index)); });
 }
 
-// Calls `visit` with a constant that tells whether the plan's rule is Adam's.
+// Calls `visit` with a constant that tells whether the layout's rule is Adam's.
 template <class Visit>
-DGC_INLINE void with_rule(const dgc_plan& plan, Visit&& visit) {
-  plan.adam ? visit(std::true_type()) : visit(std::false_type());
+DGC_INLINE void with_rule(const dgc_layout& layout, Visit&& visit) {
+  layout.adam ? visit(std::true_type()) : visit(std::false_type());
 }
 
 template <bool adam, class T>
@@ -79,38 +86,51 @@ DGC_INLINE State<T>* destination(const dgc_call& call, const Tensor<T>& tensor) 
   return Payload(call).at<State<T>>(tensor.row.values_at);
 }
 
-// The route DGC_AVERAGED is for all of a plan's rows or for none.
-DGC_INLINE bool is_averaged(const dgc_plan& plan) { return plan.sketches == 0; }
+// The route DGC_AVERAGED is for all of a layout's rows or for none.
+DGC_INLINE bool is_averaged(const dgc_layout& layout) { return layout.sketches == 0; }
 
 // The factor on a tensor's learning rate, given the sums of squares from a first half if it had
-// one. A sparse tensor with a sketch of its own takes that in instead.
+// one. A sparse tensor with a sketch of its own goes by that instead.
 template <class T>
 DGC_INLINE double trust_of(const dgc_call& call, const Tensor<T>& tensor, double weight_squares,
                            double squares) {
   if (tensor.takes_two_passes())
-    return trust_ratio(*call.plan, tensor.settings, sqrt(weight_squares), sqrt(squares));
+    return trust_ratio(*call.layout, tensor.settings, sqrt(weight_squares), sqrt(squares));
   if (!tensor.row.sketch) return 1;
   Energies energies(call, tensor.row.sketch);
-  observe(tensor.note, energies.local, energies.mean, call.ranks);
-  return sparse_trust(*call.plan, tensor.settings, tensor.note, energies.mean);
+  dgc_note note = tensor.note;  // the tensor's other ranges read it too
+  observe(note, energies.local, energies.mean, call.ranks);
+  return sparse_trust(*call.layout, tensor.settings, tensor.row, note, energies.mean);
+}
+
+// The factor on a sparse tensor's decoupled decay, which has to be known before the exchange.
+template <class T>
+DGC_INLINE double early_trust(const dgc_call& call, const Tensor<T>& tensor) {
+  return call.layout->adam ? lamb_trust(*call.layout, tensor.settings, tensor.row, tensor.note) : 1;
 }
 
 // Records a tensor's finished step.
 DGC_INLINE void close_row(const dgc_call& call, int64_t index, double trust) {
   with_tensor(call, index, [&](auto tensor) {
-    if (!tensor.skipped()) advance(tensor.note, tensor.settings, tensor.row.k, trust);
+    if (call.layout->relay || tensor.row.first || tensor.skipped()) return;
+    advance(tensor.note, tensor.settings, tensor.row.k, trust);
+    if (!tensor.row.sketch) return;
+    Energies energies(call, tensor.row.sketch);
+    observe(tensor.note, energies.local, energies.mean, call.ranks);
   });
 }
 
 // Takes in the shared sketch, and estimates the model's spread from all sketches.
+// The rows must be closed first.
 DGC_INLINE void close_model(const dgc_call& call) {
-  if (is_averaged(*call.plan)) return;
+  if (is_averaged(*call.layout) || call.layout->relay) return;
   dgc_note& model = call.ledger[0];
   Energies shared(call, 0);
   observe(model, shared.local, shared.mean, call.ranks);
   double local = model.local_energy, mean = model.mean_energy;
-  for (int64_t i = 0; call.plan->sketches > 1 && i < call.plan->rows; ++i) {
-    const dgc_note& note = call.ledger[rows_of(call.plan)[i].note];
+  for (int64_t i = 0; call.layout->sketches > 1 && i < call.layout->rows; ++i) {
+    if (rows_of(call.layout)[i].first) continue;
+    const dgc_note& note = call.ledger[rows_of(call.layout)[i].note];
     local += note.local_energy;
     mean += note.mean_energy;
   }

@@ -22,7 +22,7 @@ struct BackEnd {
 } back_ends[2];
 
 REGISTER_OP("HvdDgcKernel")
-    .Input("plan: int64")
+    .Input("layout: int64")
     .Input("step: int64")
     .Input("audit: bool")
     .Input("settings: double")
@@ -30,7 +30,7 @@ REGISTER_OP("HvdDgcKernel")
     .Input("received_sum32: float")
     .Input("received_sum64: double")
     .Input("variables: N * resource")  // the ledger, then the weights and their state
-    .Input("gradients: T")             // one for each row, or none
+    .Input("gradients: T")             // one for each tensor, or none
     .Output("payload: int64")
     .Output("sum32: float")
     .Output("sum64: double")
@@ -46,7 +46,7 @@ REGISTER_OP("HvdDgcKernel")
       return absl::OkStatus();
     });
 
-enum Input { kPlan, kStep, kAudit, kSettings, kPayload, kSum32, kSum64, kLedger };
+enum Input { kLayout, kStep, kAudit, kSettings, kPayload, kSum32, kSum64, kLedger };
 
 template <bool gpu>
 class KernelOp : public OpKernel {
@@ -66,7 +66,7 @@ class KernelOp : public OpKernel {
   absl::Status Run(OpKernelContext* context) {
     const BackEnd& back_end = back_ends[gpu];
     dgc_call call = {};
-    call.plan = static_cast<dgc_plan*>(context->input(kPlan).data());
+    call.layout = static_cast<dgc_layout*>(context->input(kLayout).data());
     call.step = context->input(kStep).scalar<int64_t>()();
     call.audit = context->input(kAudit).scalar<bool>()();
     call.settings = static_cast<dgc_settings*>(context->input(kSettings).data());
@@ -82,24 +82,21 @@ class KernelOp : public OpKernel {
       TF_RETURN_IF_ERROR(GetWritable(context, kLedger + i, &variables[i]));
     call.ledger = static_cast<dgc_note*>(variables[0].data());
 
-    int64_t rows = call.plan->rows;
-    std::vector<void*> addresses(DGC_COLUMNS * rows);
-    auto place = [&](int64_t at, const Tensor& tensor) {
-      addresses[at] = tensor.data();
-      return tensor.NumElements() ==
-             reinterpret_cast<const dgc_row*>(call.plan + 1)[at % rows].size;
-    };
-    bool fits = true;
-    for (size_t i = 0; i < places_.size(); ++i) fits &= place(places_[i], variables[1 + i]);
-    for (int first = kLedger + variables.size(), i = first; i < context->num_inputs(); ++i)
-      fits &= place(DGC_GRADIENT * rows + i - first, context->input(i));
-    if (!fits) return absl::InvalidArgumentError("a gradient differs in size from its variable");
+    int64_t count = call.layout->tensors;
+    std::vector<void*> addresses(DGC_COLUMNS * count);
+    for (size_t i = 0; i < places_.size(); ++i) addresses[places_[i]] = variables[1 + i].data();
+    for (int first = kLedger + variables.size(), i = 0; first + i < context->num_inputs(); ++i) {
+      const Tensor &gradient = context->input(first + i), &weights = variables[1 + i];
+      if (gradient.TotalBytes() != weights.TotalBytes())
+        return absl::InvalidArgumentError("a gradient differs in size from its variable");
+      addresses[DGC_GRADIENT * count + i] = gradient.data();
+    }
     call.addresses = addresses.data();
 
     TF_RETURN_IF_ERROR(SetMessage(context, &call));
     Tensor scratch;
     TF_RETURN_IF_ERROR(
-        context->allocate_temp(DT_UINT8, {back_end.scratch_bytes(call.plan)}, &scratch));
+        context->allocate_temp(DT_UINT8, {back_end.scratch_bytes(call.layout)}, &scratch));
     call.scratch = scratch.data();
     int status = call.payload && call.ranks < 1 ? DGC_PLANS_DIFFER
                  : compresses_                  ? back_end.compress(&call)
@@ -111,8 +108,8 @@ class KernelOp : public OpKernel {
 
   // Compress writes the outputs. Apply reads the inputs, where an empty payload stands for none.
   absl::Status SetMessage(OpKernelContext* context, dgc_call* call) {
-    int64_t words = call->plan->payload_bytes / sizeof(int64_t);
-    int64_t sizes[] = {words, call->plan->sum32_size, call->plan->sum64_size};
+    int64_t words = call->layout->payload_bytes / sizeof(int64_t);
+    int64_t sizes[] = {words, call->layout->sum32_size, call->layout->sum64_size};
     void* parts[3];
     for (int i = 0; i < 3; ++i) {
       Tensor* output;
@@ -176,7 +173,7 @@ REGISTER_KERNEL_BUILDER(Name("HvdDgcKernel").Device(DEVICE_CPU), KernelOp<false>
 #ifdef DGC_WITH_CUDA
 REGISTER_KERNEL_BUILDER(Name("HvdDgcKernel")
                             .Device(DEVICE_GPU)
-                            .HostMemory("plan")
+                            .HostMemory("layout")
                             .HostMemory("step")
                             .HostMemory("audit")
                             .HostMemory("variables"),

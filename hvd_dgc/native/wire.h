@@ -50,7 +50,7 @@ struct Payload {
   char* bytes;
 
   DGC_INLINE explicit Payload(const dgc_call& call, int64_t rank = 0)
-      : bytes(static_cast<char*>(call.payload) + rank * call.plan->payload_bytes) {}
+      : bytes(static_cast<char*>(call.payload) + rank * call.layout->payload_bytes) {}
 
   template <class V>
   DGC_INLINE V* at(int64_t offset) const {
@@ -83,6 +83,13 @@ DGC_INLINE int64_t tiles_of(const dgc_row& row) { return ceil_div(row.size, DGC_
 
 DGC_INLINE bool has_indices(const dgc_row& row) { return row.k && row.route != DGC_SUMMED; }
 
+// The ranks whose payloads hold a row are those from the first up to the end.
+DGC_INLINE int64_t first_sender(const dgc_row& row) { return most<int64_t>(row.sender, 0); }
+
+DGC_INLINE int64_t senders_end(const dgc_call& call, const dgc_row& row) {
+  return row.sender < 0 ? call.ranks : row.sender + 1;
+}
+
 // A tensor's place in the allreduce buffer of its precision.
 template <class S>
 DGC_INLINE S* sums_of(const dgc_call& call, const dgc_row& row) {
@@ -91,11 +98,13 @@ DGC_INLINE S* sums_of(const dgc_call& call, const dgc_row& row) {
 }
 
 DGC_INLINE int check_headers(const dgc_call& call) {
+  if (call.layout->relay) return DGC_OK;
+  if (call.layout->workers && call.layout->workers != call.ranks) return DGC_PLANS_DIFFER;
   int status = DGC_OK;
   unsigned long long checksum = 0;
   for (int64_t rank = 0; rank < call.ranks; ++rank) {
     const Header& header = Payload(call, rank).header();
-    if (header.fingerprint != call.plan->fingerprint) return DGC_PLANS_DIFFER;
+    if (header.fingerprint != call.layout->fingerprint) return DGC_PLANS_DIFFER;
     if (header.step != call.step) status = DGC_STEPS_DIFFER;
     if (!checksum) checksum = header.checksum;
     if (!status && header.checksum && header.checksum != checksum) status = DGC_WEIGHTS_DIFFER;

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -23,12 +23,17 @@ class HorovodCommunicator:
     trace its graph, and Horovod matches collectives by name.
     """
 
-    process_set: hvd.ProcessSet
+    find_process_set: Callable[[], hvd.ProcessSet]
     compression: Any = hvd.Compression.none
     predivide_factor: float = 1.0
     sparse_as_dense: bool = False
     device_dense: str = ""
     device_sparse: str = ""
+
+    @cached_property
+    def process_set(self) -> hvd.ProcessSet:
+        with tf.init_scope():
+            return self.find_process_set()
 
     @property
     def rank(self) -> int:
@@ -42,6 +47,11 @@ class HorovodCommunicator:
         with tf.device(self.device_sparse):
             gathered = hvd.allgather(array, **self._where(name))
         return lambda: gathered
+
+    def alltoall(self, array: tf.Tensor, name: str) -> Pending:
+        with tf.device(self.device_sparse):
+            received = hvd.alltoall(array, **self._where(name))
+        return lambda: received
 
     def allreduce(self, array: tf.Tensor, name: str) -> Pending:
         total = hvd.allreduce(

@@ -1,7 +1,7 @@
 """What `DistributedOptimizer` puts before a Keras optimizer's own class."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from hvd_dgc._keras.optimizer import Fused, name_of, rebuilt
 from hvd_dgc._keras.patches import OutsideXla
 from hvd_dgc._keras.state import VERSION_KEY
 from hvd_dgc.engine import Engine, Stats
+from hvd_dgc.exchange import TwoLevel
 from hvd_dgc.options import Options
 from hvd_dgc.plan import Plan
 from hvd_dgc.state import FORMAT_VERSION
@@ -31,7 +32,12 @@ class Distributed(OutsideXla):
     _trainable_variables: list[Any]
     gradient_accumulation_steps: int | None
 
-    def connect(self, communicator: HorovodCommunicator, arguments: dict[str, Any]) -> None:
+    def connect(
+        self,
+        communicator: HorovodCommunicator,
+        two_level: TwoLevel | None,
+        arguments: dict[str, Any],
+    ) -> None:
         """`arguments` are those of DistributedOptimizer that change the arithmetic."""
         # Keras accumulates a mean over the passes, and Horovod by default a sum.
         passes = (
@@ -41,9 +47,13 @@ class Distributed(OutsideXla):
         )
         gain = float(passes * (communicator.size if arguments["op"] == hvd.Sum else 1))
         self.__dict__.update(_communicator=communicator, _arguments=arguments, _gain=gain)
-        self.__dict__.update(_rank=communicator.rank, _workers=communicator.size)
+        workers = two_level or communicator
+        self.__dict__.update(
+            _two_level=two_level, _rank=communicator.rank, _place=(workers.rank, workers.size)
+        )
 
     _communicator: HorovodCommunicator
+    _two_level: TwoLevel | None
     _arguments: dict[str, Any]
     _gain: float
 
@@ -142,10 +152,10 @@ class Compressed(Distributed, Fused):
         plan = self._last_engine.plan(step - 1)
         averaged = sum(
             row.size * (2 if row.dtype.name == "float16" else row.dtype.state.itemsize)
-            for row in plan.rows
+            for row in plan.layouts[0].rows
         )
-        sent = plan.message_bytes + averaged * plan.averaged if self._workers > 1 else 0
-        return Stats(step, plan.sparsity, sent, plan.dense_bytes, plan.collective)
+        sent = plan.message_bytes + averaged * plan.averaged if self._communicator.size > 1 else 0
+        return Stats.of(step, plan, sent, two_level=self._two_level is not None)
 
     def spread_warm_up(self, steps: int) -> None:
         """Sets `rampup_step` anew."""
@@ -167,36 +177,38 @@ class Compressed(Distributed, Fused):
     def _stage_starts(self) -> list[int]:
         return [start for start, _ in self._engine().schedule.stages]
 
-    def _stage(self, step: tf.Tensor) -> tf.Tensor:
-        return tf.reduce_sum(tf.cast(self._schedule_starts <= step, tf.int32)) - 1
-
     def _take_step(self, engine: Engine, gradients: list[tf.Tensor], settings: tf.Tensor) -> None:
         self._last_engine = engine
         plans = [engine.plans[sparsity] for _, sparsity in engine.schedule.stages]
-
-        def run(plan: Plan, table: Any) -> Callable[[], None]:
-            def step() -> None:
-                inputs = self._communicator.average(gradients) if plan.averaged else gradients
-                engine.step(
-                    plan, self._kernels(engine, plan, table, inputs, settings), self._communicator
-                )
-
-            return step
-
+        sparse = [plan for plan in plans if not plan.averaged]
         with tf.device("CPU"):
-            stage = self._stage(self._state.step)
-            table = tf.gather(np.stack([plan.table for plan in plans]), stage)
-        dense = [run(plan, table) for plan in plans if plan.averaged]
-        # The densest sparse stage needs every collective that a later one does.
-        sparse = [
-            run(plan, table)
-            for plan in sorted(plans, key=lambda p: p.sparsity)
-            if not plan.averaged
-        ]
-        if dense and sparse:
-            tf.cond(stage < len(dense), dense[0], sparse[0])
+            stages_begun = tf.reduce_sum(
+                tf.cast(self._schedule_starts <= self._state.step, tf.int32)
+            )
+            sparse_stage = stages_begun - 1 - (len(plans) - len(sparse))
+
+        def run(plan: Plan, tables: list[Any], inputs: list[tf.Tensor]) -> None:
+            kernels = self._kernels(engine, plan, tables, inputs, settings)
+            engine.step(plan, kernels, self._two_level or self._communicator)
+
+        def dense_step() -> None:
+            run(plans[0], [plans[0].layouts[0].table], self._communicator.average(gradients))
+
+        def sparse_step() -> None:
+            by_call = zip(*(plan.layouts for plan in sparse), strict=True)
+            with tf.device("CPU"):
+                tables = [
+                    tf.gather(np.stack([x.table for x in layouts]), sparse_stage)
+                    for layouts in by_call
+                ]
+            inputs = self._two_level.host.average(gradients) if self._two_level else gradients
+            # The densest stage needs every collective that another does.
+            run(min(sparse, key=lambda plan: plan.sparsity), tables, inputs)
+
+        if sparse and plans[0].averaged:
+            tf.cond(sparse_stage < 0, dense_step, sparse_step)
         else:
-            (dense or sparse)[0]()
+            (sparse_step if sparse else dense_step)()
 
     def _share_local_state(self, root_rank: int, process_set: hvd.ProcessSet) -> None:
         """Before its position is broadcast: takes the root's momentum if it is still the common

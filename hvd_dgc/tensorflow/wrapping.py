@@ -15,9 +15,11 @@ from hvd_dgc import checks
 from hvd_dgc._keras import methods
 from hvd_dgc._keras.optimizer import Fused, keras_variables, rebuilt, require_keras3
 from hvd_dgc.compressor import DGC
+from hvd_dgc.exchange import TwoLevel
 from hvd_dgc.state import check_version
 from hvd_dgc.tensorflow.communicator import HorovodCommunicator
 from hvd_dgc.tensorflow.optimizers import ASSET, Compressed, Dense, DenseFused, Distributed
+from hvd_dgc.topology import Hosts
 
 
 def DistributedOptimizer(
@@ -63,10 +65,14 @@ def DistributedOptimizer(
         gradient_accumulation_steps=accumulation if accumulation > 1 else None,
     )
     dense_compression = hvd.Compression.none if compresses else compression
+    transport = (dense_compression, factor, sparse_as_dense, device_dense, device_sparse)
+    two_level = None
+    if compresses and (hosts := Hosts.find(hvd, process_set, compression.hierarchical)):
+        levels = (HorovodCommunicator(level, *transport) for level in (hosts.own, hosts.leaders))
+        two_level = TwoLevel(next(levels), next(levels), hosts.index, hosts.count)
     wrapped.connect(
-        HorovodCommunicator(
-            process_set, dense_compression, factor, sparse_as_dense, device_dense, device_sparse
-        ),
+        HorovodCommunicator(lambda: process_set, *transport),
+        two_level,
         {
             "op": op,
             "backward_passes_per_step": passes,
@@ -138,9 +144,10 @@ def _subclass(mixin: type, cls: type) -> type:
 
 def _method_of(optimizer: Any) -> methods.Method:
     method = methods.of(optimizer)
-    if not isinstance(method, methods.Sgd | methods.Lars):
+    if method is None:
+        kind = type(optimizer).__name__
         raise TypeError(
-            f"DGC works with SGD and LARS, not with the step of {type(optimizer).__name__}."
+            f"DGC works with SGD, Adam, AdamW, LARS and LAMB, not with the step of {kind}."
         )
     return method
 

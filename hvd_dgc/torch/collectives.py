@@ -10,7 +10,6 @@ from torch.optim import Optimizer
 
 from hvd_dgc._torch.distributed import DGCOptimizer
 from hvd_dgc.compressor import DGC
-from hvd_dgc.exchange import exchange
 from hvd_dgc.torch.communicator import HorovodCommunicator, as_words
 
 
@@ -34,10 +33,10 @@ def allreduce(
         raise ValueError("DGC supports op=Average and op=Sum only.")
     if tensor.requires_grad and torch.is_grad_enabled():
         raise ValueError("An allreduce with DGC has no gradient. Detach the tensor.")
-    communicator = HorovodCommunicator(process_set)
+    communicator = HorovodCommunicator(lambda: process_set)
     scaled = tensor if prescale_factor == 1 else tensor * prescale_factor
     message, context = compression.named(tensor, name).prepare(scaled, communicator.size)
-    mean = context.mean_of(exchange(message, context.plan, communicator, f"dgc.named.{name}"))
+    mean = context.mean_of(context.plan.exchange(message, communicator, f"dgc.named.{name}"))
     factor = postscale_factor * (communicator.size if op == hvd.Sum else 1)
     return mean if factor == 1 else mean.mul_(factor)
 

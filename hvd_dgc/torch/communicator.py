@@ -1,5 +1,6 @@
 """Horovod as the transport."""
 
+from collections.abc import Callable
 from typing import Any
 
 import horovod.torch as hvd
@@ -15,7 +16,9 @@ from hvd_dgc.exchange import Pending
 class HorovodCommunicator(TorchCommunicator):
     """A rank outside the process set trains alone, as it does in Horovod."""
 
-    def __init__(self, process_set: hvd.ProcessSet, predivide_factor: float = 1.0) -> None:
+    def __init__(
+        self, process_set: Callable[[], hvd.ProcessSet], predivide_factor: float = 1.0
+    ) -> None:
         self._process_set = process_set
         self._predivide_factor = predivide_factor
         self._place = (0, 1)
@@ -43,13 +46,17 @@ class HorovodCommunicator(TorchCommunicator):
     def _rank_and_size(self) -> tuple[int, int]:
         # The last known place lets state be saved and restored while an elastic job resets.
         if hvd.is_initialized():
-            ours = self._process_set
+            ours = self._process_set()
             self._place = (ours.rank(), ours.size()) if ours.included() else (0, 1)
         return self._place
 
     def _allgather(self, array: Tensor, name: str) -> Pending:
-        handle = hvd.allgather_async(_staged(array), name, self._process_set)
+        handle = hvd.allgather_async(_staged(array), name, self._process_set())
         return lambda: hvd.synchronize(handle).to(array.device)
+
+    def _alltoall(self, array: Tensor, name: str) -> Pending:
+        handle = hvd.alltoall_async(_staged(array), name=name, process_set=self._process_set())
+        return lambda: hvd.synchronize(handle)[0].to(array.device)
 
     def _allreduce(self, array: Tensor, name: str, mean: bool) -> Pending:
         factor = self._predivide_factor if mean else 1.0
@@ -59,7 +66,7 @@ class HorovodCommunicator(TorchCommunicator):
             op=hvd.Average if mean else hvd.Sum,
             prescale_factor=1 / factor,
             postscale_factor=factor,
-            process_set=self._process_set,
+            process_set=self._process_set(),
         )
         return lambda: hvd.synchronize(handle)
 

@@ -10,6 +10,8 @@ from torch.optim import Optimizer
 from hvd_dgc import checks
 from hvd_dgc._torch.distributed import DGCOptimizer
 from hvd_dgc.compressor import DGC
+from hvd_dgc.exchange import TwoLevel
+from hvd_dgc.topology import Hosts
 from hvd_dgc.torch.communicator import HorovodCommunicator
 
 
@@ -51,12 +53,17 @@ def DistributedOptimizer(
     if num_groups or groups:
         raise ValueError("DGC sends one message a step, so groups and num_groups do not apply.")
     factor = checks.predivide_factor(hvd, op, gradient_predivide_factor)
+    two_level = None
+    if hosts := Hosts.find(hvd, process_set, compression.hierarchical):
+        levels = HorovodCommunicator(hosts.own, factor), HorovodCommunicator(hosts.leaders)
+        two_level = TwoLevel(*levels, hosts.index, hosts.count)
     return DGCOptimizer(
         optimizer,
         compression,
-        HorovodCommunicator(process_set, factor),
+        HorovodCommunicator(lambda: process_set, factor),
         named_parameters,
         backward_passes_per_step=backward_passes_per_step,
+        two_level=two_level,
         sums=op == hvd.Sum,
     )
 

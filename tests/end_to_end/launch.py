@@ -7,11 +7,12 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 
 
-def horovodrun(ranks, *arguments, timeout=300):
+def horovodrun(ranks, *arguments, two_hosts=False, timeout=300):
     """Runs Python with these arguments on each rank, and returns all output."""
     launcher = Path(sys.executable).with_name("horovodrun")
+    start = [Path(__file__).with_name("two_hosts.sh"), launcher] if two_hosts else [launcher]
     job = subprocess.Popen(
-        [launcher, "-np", str(ranks), sys.executable, *map(str, arguments)],
+        [*start, "-np", str(ranks), sys.executable, *map(str, arguments)],
         cwd=ROOT,
         env={**os.environ, "OMP_NUM_THREADS": "1", "TF_CPP_MIN_LOG_LEVEL": "2"},
         stdout=subprocess.PIPE,

@@ -9,6 +9,7 @@ import torch
 
 import hvd_dgc.torch as hvd
 from hvd_dgc import DGC, LAMB, LARS, ExchangeError
+from hvd_dgc.engine import Engine
 from tests.pytorch.helpers import (
     SGD,
     SMALL,
@@ -160,3 +161,22 @@ def test_lars_and_lamb_inside_the_dense_optimizer(module, method):
         (sum(loss_of(alone, step, rank) for rank in range(RANKS)) / RANKS).backward()
         local.step()
     torch.testing.assert_close(train(model, optimizer, hvd.rank(), range(3)), weights_of(alone))
+
+
+def test_split_exchange_loses_nothing(monkeypatch):
+    monkeypatch.setattr(Engine, "_splits", lambda *_: True)
+    weights = [torch.zeros(size, dtype=torch.float64, requires_grad=True) for size in (70_000, 50)]
+    optimizer = hvd.DistributedOptimizer(
+        torch.optim.SGD(weights, 1.0), compression=DGC([0.9, 0.99], 1, 2)
+    )
+    for step in range(4):
+        for weight in weights:
+            weight.grad = noise(step, RANKS, len(weight))[hvd.rank()]
+        optimizer.step()
+    assert optimizer.stats().collective == "split"
+    assert_replicas_agree(hvd.allgather_object([weight.detach() for weight in weights]))
+    for weight in weights:
+        total = sum(noise(step, RANKS, len(weight)).mean(0) for step in range(4))
+        torch.testing.assert_close(
+            hvd.allreduce(optimizer.state[weight]["residual"]) - weight, total
+        )

@@ -1,53 +1,79 @@
-"""Trains one framework on given gradients, and saves rank 0's weights."""
+"""Trains one framework on given gradients, and saves each rank's weights."""
 
 import sys
 from importlib import import_module
 
 import numpy as np
 
-from hvd_dgc import DGC, LARS
+from hvd_dgc import DGC, LAMB, LARS
+from hvd_dgc.engine import Engine
 
-framework, output = sys.argv[1:]
+framework, output, *flags = sys.argv[1:]
 SHAPES = [(300, 300), (40, 10), (9,)]
-METHODS = {"sgd": lambda optimizer: optimizer, "lars": lambda optimizer: LARS(optimizer, 0.5)}
-dgc = DGC([0.75, 0.99], rampup_begin_step=2, rampup_step=4, min_size=100, clip_norm=256.0)
+OPTIONS = {"rampup_begin_step": 2, "rampup_step": 4, "min_size": 100, "clip_norm": 256.0}
+dgc = DGC([0.75, 0.99], **OPTIONS)
+
+
+def methods(sgd, adamw):
+    yield "sgd", sgd()
+    yield "lars", LARS(sgd(), 0.5)
+    yield "adamw", adamw()
+    yield "lamb", LAMB(adamw())
+    Engine._splits = lambda *_: True
+    yield "split", LARS(sgd(), 0.5)
 
 
 def arrays(*seed):
     return [np.random.default_rng((*seed, *shape)).standard_normal(shape) for shape in SHAPES]
 
 
-def with_torch(method):
+def gradients(step):
+    """With --pairs, a rank has the mean gradient of two ranks of a job twice the size."""
+    ranks = [2 * hvd.rank(), 2 * hvd.rank() + 1] if "--pairs" in flags else [hvd.rank()]
+    return [sum(own) / len(ranks) for own in zip(*(arrays(step, r) for r in ranks), strict=True)]
+
+
+def with_torch():
     import torch
 
-    weights = [torch.tensor(array, requires_grad=True) for array in arrays()]
-    optimizer = hvd.DistributedOptimizer(
-        method(torch.optim.SGD(weights, 0.25, 0.5)), compression=dgc
-    )
-    for step in range(8):
-        for weight, gradient in zip(weights, arrays(step, hvd.rank()), strict=True):
-            weight.grad = torch.tensor(gradient)
-        optimizer.step()
-    return [weight.detach().numpy() for weight in weights], optimizer.stats()
+    def fresh():
+        weights[:] = [torch.tensor(array, requires_grad=True) for array in arrays()]
+        return weights
+
+    weights = []
+    for name, optimizer in methods(
+        lambda: torch.optim.SGD(fresh(), 0.25, 0.5),
+        lambda: torch.optim.AdamW(fresh(), 0.25, eps=1e-20, weight_decay=0.125),
+    ):
+        optimizer = hvd.DistributedOptimizer(optimizer, compression=dgc)
+        for step in range(8):
+            optimizer.zero_grad()
+            torch.autograd.backward(weights, list(map(torch.tensor, gradients(step))))
+            optimizer.step()
+        yield name, [weight.detach().numpy() for weight in weights], optimizer.stats()
 
 
-def with_tensorflow(method):
+def with_tensorflow():
     import keras
     import tensorflow as tf
 
-    weights = [tf.Variable(array) for array in arrays()]
-    optimizer = hvd.DistributedOptimizer(method(keras.optimizers.SGD(0.25, 0.5)), compression=dgc)
-    for step in range(8):
-        optimizer.apply([tf.constant(gradient) for gradient in arrays(step, hvd.rank())], weights)
-    return [weight.numpy() for weight in weights], optimizer.stats()
+    for name, optimizer in methods(
+        lambda: keras.optimizers.SGD(0.25, 0.5),
+        lambda: keras.optimizers.AdamW(0.25, epsilon=1e-20, weight_decay=0.125),
+    ):
+        weights = [tf.Variable(array) for array in arrays()]
+        optimizer = hvd.DistributedOptimizer(optimizer, compression=dgc)
+        apply = tf.function(optimizer.apply) if name in ("sgd", "split") else optimizer.apply
+        for step in range(8):
+            apply(list(map(tf.constant, gradients(step))), weights)
+        yield name, [weight.numpy() for weight in weights], optimizer.stats()
 
 
 hvd = import_module(f"hvd_dgc.{framework}")
 hvd.init()
 results = {}
-for name, method in METHODS.items():
-    weights, stats = (with_torch if framework == "torch" else with_tensorflow)(method)
+for name, weights, stats in with_torch() if framework == "torch" else with_tensorflow():
     results[name] = np.concatenate([*(weight.ravel() for weight in weights), [stats.bytes_sent]])
+    print(name, "used", stats.collective)
 assert {"torch", "tensorflow"} & set(sys.modules) == {framework}
-if hvd.rank() == 0:
-    np.savez(output, **results)
+np.savez(f"{output}{hvd.rank()}", **results)

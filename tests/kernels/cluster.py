@@ -8,9 +8,9 @@ from hvd_dgc._torch.kernels import Kernels
 from hvd_dgc._torch.tensors import spec_of, state_dtype
 from hvd_dgc.engine import classify
 from hvd_dgc.exchange import Message
-from hvd_dgc.native.abi import Note
+from hvd_dgc.native.abi import Head, Note
 from hvd_dgc.options import Options
-from hvd_dgc.plan import make_plan
+from hvd_dgc.plan import DensePlan, GatherPlan
 from hvd_dgc.state import slots_of
 
 
@@ -55,29 +55,30 @@ class Cluster:
 
     def compress(self, gradients, settings, sparsity, **inputs):
         """Returns the message that every rank receives. Dense steps take the mean as gradients."""
-        self.plan = make_plan(
-            self.rule, self.specs, sparsity, self.planned_for, averaged=not sparsity
-        )
+        kind = GatherPlan if sparsity else DensePlan
+        self.plan = kind(self.rule, self.specs, sparsity, self.planned_for)
+        (self.layout,) = self.plan.layouts
+        self.layout.table[Head._fields.index("workers")] = len(gradients)
         self.gradients = [
             [g if g is None else unaligned(g.to(self.device)) for g in own] for own in gradients
         ]
         self.kernels = []
         for rank, own in enumerate(self.gradients):
             kernels = Kernels(self.plan, self.weights[rank], self.state[rank], self.ledgers[rank])
-            for dirty in (kernels._scratch, *kernels._message):
+            for dirty in (kernels._scratch, *kernels.buffers(self.layout)):
                 dirty.view(torch.uint8).random_(
                     generator=torch.Generator(self.device).manual_seed(rank)
                 )
             kernels.load(own, [settings], step=self.steps, **inputs)
             self.kernels.append(kernels)
         payloads, sums32, sums64 = zip(
-            *(kernels.compress() for kernels in self.kernels), strict=True
+            *(kernels.compress(self.layout) for kernels in self.kernels), strict=True
         )
         return Message(torch.cat(payloads), sum(sums32), sum(sums64))
 
     def apply(self, received):
         for kernels in self.kernels:
-            kernels.apply(received)
+            kernels.apply(self.layout, received)
             kernels.raise_device_fault()
         self.steps += 1
 

@@ -1,6 +1,7 @@
 """Runs every kernel test on each back end that this machine can run."""
 
 import subprocess
+import threading
 from functools import cache
 from pathlib import Path
 
@@ -20,7 +21,15 @@ def emulated_cuda(folder):
     options = ("-O1", "-U_FORTIFY_SOURCE", "-I", Path(__file__).with_name("emulator"), "-x", "c++")
     library = folder / "emulated_cuda.so"
     subprocess.run(["c++", *FLAGS, *options, ROOT / "cuda/kernels.cu", "-o", library], check=True)
-    return native.Library(library)
+    emulated, lock = native.Library(library), threading.Lock()
+    run = emulated.run
+
+    def run_alone(kernel, call):
+        with lock:
+            run(kernel, call)
+
+    emulated.run = run_alone
+    return emulated
 
 
 def pytest_generate_tests(metafunc):

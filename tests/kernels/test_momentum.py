@@ -40,7 +40,7 @@ def test_follows_the_formulas(dtype, nesterov, planned_for, route, device):
         large.step([numpy(own[0]) for own in gradients], lr, sparsity)
         small.step([numpy(own[1]) for own in gradients], lr, 0)
 
-    assert [row.route for row in cluster.plan.rows] == [route, route]
+    assert [row.route for row in cluster.layout.rows] == [route, route]
     tolerance = 1e-12 if dtype is torch.float64 else 1e-5
     for index, expected in enumerate((large, small)):
         actual = cluster.weights[0][index].cpu()

@@ -101,7 +101,7 @@ def deliver(cluster, payloads):
 )
 def test_bad_payload_is_refused_whole(section, dtype, position, value, message, device):
     cluster, payloads = pending_step(device)
-    offset = getattr(cluster.plan.rows[0], section) if section else 0
+    offset = getattr(cluster.layout.rows[0], section) if section else 0
     payloads[1, offset:].view(dtype)[position] = value
     with pytest.raises(ExchangeError, match=message):
         deliver(cluster, payloads)
@@ -124,5 +124,5 @@ def test_damaged_payload_writes_at_most_its_own_entries(quantize, damage, device
         payloads[1, HEADER_BYTES + position % (payloads.shape[1] - HEADER_BYTES)] = byte
     with contextlib.suppress(MalformedPayloadError):
         deliver(cluster, payloads)
-    assert cluster.weights[0][0].count_nonzero() <= 2 * cluster.plan.rows[0].k
+    assert cluster.weights[0][0].count_nonzero() <= 2 * cluster.layout.rows[0].k
     assert all(weight._base[0] == 0 for weight in cluster.weights[0])

@@ -125,7 +125,7 @@ def test_any_model():
 
 @pytest.mark.parametrize("options", [{}, {"nesterov": True}, {"maximize": True}, {"momentum": 0}])
 def test_one_worker_is_torch_sgd_and_says_so_once(options, caplog):
-    engine._say_once.cache_clear()
+    engine.say_once.cache_clear()
 
     def run(communicator):
         model = perceptron(torch.float32)
@@ -140,7 +140,7 @@ def test_one_worker_is_torch_sgd_and_says_so_once(options, caplog):
 
 
 def test_default_schedule_is_logged_once(caplog):
-    engine._say_once.cache_clear()
+    engine.say_once.cache_clear()
     caplog.set_level(logging.INFO, "hvd_dgc")
     on_ranks(2, lambda communicator: [wrap(perceptron(), DGC(), communicator) for _ in range(2)])
     (message,) = caplog.messages

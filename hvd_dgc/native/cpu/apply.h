@@ -11,8 +11,9 @@ inline int check_payloads(const dgc_call& call) {
   if (int status = check_headers(call)) return status;
   std::atomic<bool> sound = true;
   for_tiles(call, [&](int64_t index, int64_t tile) {
-    const dgc_row& row = rows_of(call.plan)[index];
-    for (int64_t rank = 0; has_indices(row) && rank < call.ranks; ++rank)
+    const dgc_row& row = rows_of(call.layout)[index];
+    if (!has_indices(row)) return;
+    for (int64_t rank = first_sender(row); rank < senders_end(call, row); ++rank)
       if (!tile_is_sound(Payload(call, rank), row, tile)) sound = false;
   });
   return sound ? DGC_OK : DGC_MALFORMED;
@@ -24,7 +25,7 @@ void descend_at_entries(const dgc_call& call, const Tensor<T>& tensor, S rate, i
   const dgc_row row = tensor.row;
   int64_t first = tile * DGC_TILE;
   auto for_entries = [&](auto visit) {
-    for (int64_t rank = 0; rank < call.ranks; ++rank) {
+    for (int64_t rank = first_sender(row); rank < senders_end(call, row); ++rank) {
       Payload payload(call, rank);
       const uint16_t* indices = payload.indices(row);
       int64_t end = payload.starts(row)[tile + 1];
@@ -65,7 +66,7 @@ void receive(const dgc_call& call, const dgc_row row, int64_t tile, S* __restric
     std::copy_n(sums_of<S>(call, row) + first, count, mean);
   } else {
     std::fill_n(mean, count, S(0));
-    for (int64_t rank = 0; rank < call.ranks; ++rank) {
+    for (int64_t rank = first_sender(row); rank < senders_end(call, row); ++rank) {
       Payload payload(call, rank);
       for (int64_t i = 0; i < count; ++i) mean[i] += payload.value<S>(row, first + i);
     }
@@ -123,11 +124,11 @@ void step_dense(const dgc_call& call, const Tensor<T>& tensor, double gain, int6
 }
 
 inline int apply(const dgc_call& call) {
-  const dgc_plan& plan = *call.plan;
+  const dgc_layout& layout = *call.layout;
   if (int status = call.payload ? check_payloads(call) : DGC_OK) return status;
 
-  Workspace workspace(plan, call.scratch);
-  double gain = is_averaged(plan) ? measure_gain(call, workspace, 1) : 1;
+  Workspace workspace(layout, call.scratch);
+  double gain = is_averaged(layout) ? measure_gain(call, workspace, 1) : 1;
   auto measure_tile = [&](int64_t index, int64_t tile) {
     with_tensor(call, index, [&](auto tensor) {
       if (tensor.takes_two_passes())
@@ -159,7 +160,7 @@ inline int apply(const dgc_call& call) {
   };
   sweep(call, measure_tile, find_trust, step_tile);
 
-  for (int64_t index = 0; index < plan.rows; ++index)
+  for (int64_t index = 0; index < layout.rows; ++index)
     close_row(call, index, workspace.rows[index].trust);
   close_model(call);
   return DGC_OK;

@@ -112,16 +112,22 @@ void send_selected(const dgc_call& call, const Tensor<T>& tensor, const RowSpace
   for (int64_t i = 0; i < row.k; ++i) tensor.mark_sent(chosen[i], 0);
 }
 
+// Adds up the rows' sketches, and the weight norms of the tensors that have their own.
 inline void pack_sketches(const dgc_call& call, const Workspace& workspace) {
-  std::vector<float> sums(call.plan->sketches * DGC_BUCKETS);
-  for (int64_t i = 0; i < call.plan->rows; ++i) {
-    const dgc_row& row = rows_of(call.plan)[i];
-    for (int64_t tile = 0; tile < tiles_of(row); ++tile)
+  const dgc_row* rows = rows_of(call.layout);
+  std::vector<Partial> totals(call.layout->sketches);
+  for (int64_t i = 0; i < call.layout->rows; ++i) {
+    Partial& sum = totals[rows[i].sketch];
+    for (int64_t tile = 0; tile < tiles_of(rows[i]); ++tile)
       for (int j = 0; j < DGC_BUCKETS; ++j)
-        sums[row.sketch * DGC_BUCKETS + j] += workspace.rows[i].partials[tile].sketch[j];
+        sum.sketch[j] += workspace.rows[i].partials[tile].sketch[j];
+    if (!rows[i].sketch) continue;
+    sum.weight_squares += total(rows[i], workspace.rows[i], &Partial::weight_squares);
+    call.ledger[rows[i].note].weight_norm = sqrt(sum.weight_squares);
   }
-  BFloat* sketches = Payload(call).sketch(0);
-  for (size_t i = 0; i < sums.size(); ++i) sketches[i] = narrow<BFloat>(sums[i]);
+  for (size_t s = 0; s < totals.size(); ++s)
+    for (int j = 0; j < DGC_BUCKETS; ++j)
+      Payload(call).sketch(s)[j] = narrow<BFloat>(totals[s].sketch[j]);
 }
 
 inline uint64_t checksum(const dgc_call& call) {
@@ -141,11 +147,11 @@ inline uint64_t checksum(const dgc_call& call) {
 
 inline void compress(const dgc_call& call) {
   Payload payload(call);
-  memset(payload.bytes, 0, call.plan->payload_bytes);  // no stale memory leaves in the padding
-  payload.header() = {call.plan->fingerprint, call.step, call.audit ? checksum(call) : 0};
-  if (is_averaged(*call.plan)) return;
+  memset(payload.bytes, 0, call.layout->payload_bytes);  // no stale memory leaves in the padding
+  payload.header() = {call.layout->fingerprint, call.step, call.audit ? checksum(call) : 0};
+  if (is_averaged(*call.layout)) return;
 
-  Workspace workspace(*call.plan, call.scratch);
+  Workspace workspace(*call.layout, call.scratch);
   double gain = measure_gain(call, workspace, spread_of(call.ledger[0]));
   auto read_tile = [&](int64_t index, int64_t tile) {
     with_tensor(call, index, [&](auto tensor) {
@@ -154,7 +160,7 @@ inline void compress(const dgc_call& call) {
       double scale = gain * tensor.settings.gradient_scale;
       Signs signs(call.step, tensor.row);
       if (tensor.row.k)
-        with_step(call, tensor, scale, 1,
+        with_step(call, tensor, scale, early_trust(call, tensor),
                   [&](auto step) { accumulate(tensor, step, signs, tile, space); });
       else
         collect(tensor, S(scale), signs, tile, destination(call, tensor), space);
@@ -164,7 +170,6 @@ inline void compress(const dgc_call& call) {
     with_tensor(call, index, [&](auto tensor) {
       const RowSpace& space = workspace.rows[index];
       if (tensor.row.k) {
-        tensor.note.weight_norm = sqrt(total(tensor.row, space, &Partial::weight_squares));
         select(tensor.residual, tensor.row, space);
         send_selected(call, tensor, space);
       } else if (tensor.row.route == DGC_ROUNDED) {

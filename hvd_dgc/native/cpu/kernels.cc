@@ -2,12 +2,12 @@
 #include "apply.h"
 #include "compress.h"
 
-int64_t dgc_scratch_bytes(const dgc_plan* plan) {
-  return dgc::cpu::Workspace(*plan, nullptr).bytes;
+int64_t dgc_scratch_bytes(const dgc_layout* layout) {
+  return dgc::cpu::Workspace(*layout, nullptr).bytes;
 }
 
 int dgc_measure(const dgc_call* call) {
-  dgc::cpu::Workspace workspace(*call->plan, call->scratch);
+  dgc::cpu::Workspace workspace(*call->layout, call->scratch);
   *static_cast<double*>(call->payload) = dgc::cpu::gradient_squares(*call, workspace);
   return DGC_OK;
 }

@@ -20,11 +20,11 @@ void sweep(const dgc_call& call, First first, Between between, Second second) {
     bool second;
   };
   constexpr int64_t kReady = -1;
-  const dgc_row* rows = rows_of(call.plan);
+  const dgc_row* rows = rows_of(call.layout);
   std::vector<Job> jobs;
-  std::vector<std::atomic<int64_t>> waiting(call.plan->rows);
+  std::vector<std::atomic<int64_t>> waiting(call.layout->rows);
   int64_t values = 0;
-  for (int64_t row = 0; row < call.plan->rows; ++row) {
+  for (int64_t row = 0; row < call.layout->rows; ++row) {
     int64_t tiles = waiting[row] = tiles_of(rows[row]);
     values += rows[row].size;
     for (int64_t tile = 0; tile < tiles; ++tile) jobs.push_back({row, tile, false});
@@ -104,11 +104,11 @@ class Stream {
   int64_t source_mask_, target_mask_;
 };
 
-// Calls `visit` with the tensor's Step under the plan's rule.
+// Calls `visit` with the tensor's Step under the layout's rule.
 template <class T, class Visit>
 void with_step(const dgc_call& call, const Tensor<T>& tensor, double scale, double trust,
                Visit visit) {
-  with_rule(*call.plan,
+  with_rule(*call.layout,
             [&](auto adam) { visit(step_of<decltype(adam)::value>(tensor, scale, trust)); });
 }
 

@@ -33,10 +33,10 @@ struct Workspace {
   std::vector<RowSpace> rows;
   int64_t bytes;
 
-  Workspace(const dgc_plan& plan, void* scratch) : rows(plan.rows) {
+  Workspace(const dgc_layout& layout, void* scratch) : rows(layout.rows) {
     Arena arena(scratch);
-    for (int64_t i = 0; i < plan.rows; ++i) {
-      const dgc_row& row = rows_of(&plan)[i];
+    for (int64_t i = 0; i < layout.rows; ++i) {
+      const dgc_row& row = rows_of(&layout)[i];
       rows[i].partials = arena.take<Partial>(tiles_of(row));
       rows[i].chosen = arena.take<uint32_t>(row.k);
       rows[i].values = arena.take(row.route == DGC_ROUNDED ? row.k * state_bytes(row) : 0);
@@ -68,8 +68,8 @@ inline double gradient_squares(const dgc_call& call, const Workspace& workspace)
     });
   });
   double squares = 0;
-  for (int64_t i = 0; i < call.plan->rows; ++i)
-    squares += total(rows_of(call.plan)[i], workspace.rows[i], &Partial::squares);
+  for (int64_t i = 0; i < call.layout->rows; ++i)
+    squares += total(rows_of(call.layout)[i], workspace.rows[i], &Partial::squares);
   return squares;
 }
 

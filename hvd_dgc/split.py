@@ -1,0 +1,111 @@
+"""The exchange for many workers, whose traffic does not grow with their number.
+
+As in Ok-Topk (Li and Hoefler, 2022), each rank owns a range of the model. It receives all ranks'
+entries in that range, adds them to its own residual, selects there again and shares the result.
+What the second selection leaves is thus ordinary residual, and needs no state of its own.
+"""
+
+from collections.abc import Iterable, Sequence
+from math import ceil
+
+from hvd_dgc.exchange import Communicator, Kernels, Message
+from hvd_dgc.layout import WORD, Layout, TensorSpec, gathered_bytes, in_payload
+from hvd_dgc.native.abi import Route, Row
+from hvd_dgc.plan import Plan
+from hvd_dgc.rules import Rule
+from hvd_dgc.schedule import values_to_send
+
+SECOND_SELECTION = 4  # times as many values as one rank's first selection
+
+
+class SplitPlan(Plan):
+    collective = "split"
+
+    def __init__(
+        self, rule: Rule, tensors: Sequence[TensorSpec], sparsity: float, workers: int, rank: int
+    ) -> None:
+        super().__init__(rule, tensors, sparsity, workers)
+        # A dense tensor's trust ratio needs all of it in one row.
+        cuttable = {
+            row for row in self._rows if row.route is Route.ROUNDED and (row.k or not rule.adaptive)
+        }
+        summed = [row for row in self._rows if row not in cuttable]
+        sparse, dense = (
+            self._cut(sorted(row for row in cuttable if bool(row.k) is kind))
+            for kind in (True, False)
+        )
+        ranges = [some + others for some, others in zip(sparse, dense, strict=True)]
+        block = max(WORD, *(sum(map(gathered_bytes, rows)) for rows in ranges))
+        outgoing = [
+            row
+            for owner, rows in enumerate(ranges)
+            for row in in_payload(rows, self._preamble + owner * block)[0]
+        ]
+        selected_again = [
+            in_payload(
+                (row._replace(k=min(row.size, SECOND_SELECTION * row.k)) for row in rows),
+                self._preamble,
+            )
+            for rows in ranges
+        ]
+        result_bytes = max(end for _, end in selected_again)
+        results = [
+            row._replace(sender=owner)
+            for owner, (rows, _) in enumerate(selected_again)
+            for row in rows
+        ]
+        self.layouts = (
+            self._layout(outgoing, self._preamble + workers * block, summed),
+            self._relay(in_payload(ranges[rank], 0)[0], block),
+            self._relay(selected_again[rank][0], result_bytes),
+            self._layout(results, result_bytes, summed),
+        )
+
+    @property
+    def message_bytes(self) -> int:
+        first, _, second, _ = self.layouts
+        return (
+            first.head.payload_bytes
+            - self._preamble
+            + second.head.payload_bytes
+            + first.summed_bytes
+        )
+
+    @property
+    def received_bytes(self) -> float:
+        first, blocks, second, _ = self.layouts
+        each = blocks.head.payload_bytes + second.head.payload_bytes
+        return (self.workers - 1) * (each + 2 * first.summed_bytes / self.workers)
+
+    def run(self, kernels: Kernels, communicator: Communicator, channel: str) -> None:
+        select, add, select_again, update = self.layouts
+        preamble = self._preamble // WORD
+        message = kernels.compress(select)
+        blocks = communicator.alltoall(message.payload[preamble:], channel)
+        sums = self._start_sums(message, communicator, channel)
+        kernels.apply(add, message._replace(payload=blocks()))
+        result = kernels.join(
+            message.payload[:preamble], kernels.compress(select_again).payload[preamble:]
+        )
+        kernels.apply(
+            update, Message(communicator.allgather(result, f"{channel}.results")(), *sums())
+        )
+
+    def _cut(self, rows: Sequence[Row]) -> list[list[Row]]:
+        """Lays the rows end to end, and cuts them into one equal range for each rank."""
+        ranges: list[list[Row]] = [[] for _ in range(self.workers)]
+        length = ceil(sum(row.size for row in rows) / self.workers)
+        position = 0
+        for row in rows:
+            first = 0
+            while first < row.whole:
+                owner, used = divmod(position, length)
+                size = min(row.whole - first, length - used)
+                k = row.k and values_to_send(size, self.sparsity)
+                ranges[owner].append(row._replace(first=first, size=size, k=k))
+                first, position = first + size, position + size
+        return ranges
+
+    def _relay(self, rows: Iterable[Row], payload_bytes: int) -> Layout:
+        rows = [row._replace(dtype=row.dtype.state, sketch=0) for row in rows]
+        return self._layout(rows, payload_bytes, relay=True, adam=False, adaptive=False, sketches=1)

@@ -1,0 +1,82 @@
+"""Finds the hosts of a Horovod job, for the two-level exchange. `hvd` is a Horovod front end."""
+
+import os
+from collections.abc import Callable
+from functools import cached_property, wraps
+from types import ModuleType
+from typing import Any
+
+from hvd_dgc.engine import say_once
+
+_DYNAMIC_SETS = "HOROVOD_DYNAMIC_PROCESS_SETS"
+
+
+def with_process_sets(init: Callable[..., None]) -> Callable[..., None]:
+    """Extends `hvd.init` to allow later process sets where hosts have several ranks."""
+
+    @wraps(init)
+    def wrapper(*args: Any, **kwargs: Any) -> None:
+        size, local, cross = (
+            int(os.environ.get(f"HOROVOD_{x}SIZE", 1)) for x in ("", "LOCAL_", "CROSS_")
+        )
+        if max(local, cross) < size and not _is_elastic():  # the same answer on every rank
+            os.environ.setdefault(_DYNAMIC_SETS, "1")
+        init(*args, **kwargs)
+
+    return wrapper
+
+
+class Hosts:
+    """Making the process sets is a collective, so it waits until they are first used."""
+
+    def __init__(self, hvd: ModuleType) -> None:
+        self._hvd = hvd
+        self.index, self.count = hvd.cross_rank(), hvd.cross_size()
+
+    @classmethod
+    def find(cls, hvd: ModuleType, process_set: Any, hierarchical: bool | str) -> "Hosts | None":
+        """The hosts, if the option asks for two levels and the job has two."""
+        if not hierarchical or hvd.size() in (hvd.local_size(), hvd.cross_size()):
+            return None
+        obstacles = {
+            "it needs the global process set": process_set.process_set_id != 0,
+            "an elastic job loses its process sets at each reset": _is_elastic(),
+            "the hosts have different numbers of ranks": not hvd.mpi_ops.is_homogeneous(),
+            f"{_DYNAMIC_SETS}=1 must be set before hvd.init()": os.environ.get(_DYNAMIC_SETS)
+            != "1",
+        }
+        reason = next((reason for reason, holds in obstacles.items() if holds), None)
+        if reason and hierarchical != "auto":
+            raise ValueError(f"hierarchical=True cannot work here: {reason}.")
+        if reason:
+            say_once(f"DGC treats ranks on one host as separate workers: {reason}.")
+        return None if reason else cls(hvd)
+
+    def own(self) -> Any:
+        """The process set of this rank's host."""
+        return self._sets[self.index]
+
+    def leaders(self) -> Any:
+        """The process set of the first rank of each host."""
+        return self._sets[-1]
+
+    @cached_property
+    def _sets(self) -> list[Any]:
+        host_of = self._hvd.allgather_object(self.index, name="dgc_hosts")
+        hosts = [
+            [rank for rank, h in enumerate(host_of) if h == host] for host in range(self.count)
+        ]
+        return [self._process_set(ranks) for ranks in (*hosts, [ranks[0] for ranks in hosts])]
+
+    def _process_set(self, ranks: list[int]) -> Any:
+        """Horovod refuses a second set of the same ranks, so take the first if there is one."""
+        process_set = self._hvd.ProcessSet(ranks)
+        existing = self._hvd.mpi_ops._basics._get_process_set_ids_and_ranks()
+        process_set.process_set_id = next((i for i, r in existing.items() if r == ranks), None)
+        return (
+            self._hvd.add_process_set(ranks) if process_set.process_set_id is None else process_set
+        )
+
+
+def _is_elastic() -> bool:
+    return os.environ.get("HOROVOD_ELASTIC") == "1"
