@@ -1,8 +1,8 @@
 """Deep Gradient Compression for Horovod. Importing this module loads no framework."""
 
 from hvd_dgc.compressor import DGC
-from hvd_dgc.errors import ExchangeError
+from hvd_dgc.errors import CheckpointError, ExchangeError
 from hvd_dgc.layerwise import LAMB, LARS
 from hvd_dgc.version import __version__
 
-__all__ = ["DGC", "LAMB", "LARS", "ExchangeError", "__version__"]
+__all__ = ["DGC", "LAMB", "LARS", "CheckpointError", "ExchangeError", "__version__"]

@@ -14,5 +14,6 @@ def first_difference(gathered: bytes) -> str | None:
     for subject, fact in ours.items():
         for rank, theirs in enumerate(others, start=1):
             if theirs.get(subject) != fact:
-                return f"{subject} is {fact} on rank 0, but {theirs.get(subject)} on rank {rank}"
+                both = f"{fact} on rank 0, but {theirs.get(subject)} on rank {rank}"
+                return f"The ranks differ: {subject} is {both}."
     return None

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 from hvd_dgc import exclusion
@@ -62,7 +62,8 @@ class Engine:
         self.workers = workers
         self.clip_norm = (options and options.clip_norm) or 0.0
         self.schedule = options.schedule(rule) if options and workers > 1 else DENSE
-        self._options = options if any(self.schedule.sparsities) else None
+        # The state does not depend on the number of workers, which may change.
+        self._options = options if options and any(options.schedule(rule).sparsities) else None
         self.tensors = classify(parameters, self._options)
         self.slots = [slots_of(rule, tensor) for tensor in self.tensors]
         self.channel = f"dgc.{fingerprint([(t.shape, t.dtype) for t in self.tensors]) % 2**32:x}"
@@ -95,8 +96,8 @@ class Engine:
         else:
             plan.run(kernels, communicator, self.channel)
 
-    def description(self) -> dict[str, str]:
-        """What all ranks must agree on."""
+    def description(self, step: int, *, with_names: bool = True) -> dict[str, str]:
+        """What all ranks must agree on. Keras numbers its names as a process makes layers."""
         facts = {
             "the hvd-dgc version": __version__,
             "the optimizer": self.rule.name,
@@ -106,11 +107,16 @@ class Engine:
         }
         for index, t in enumerate(self.tensors):
             facts[f"parameter {index}"] = (
-                f"{t.name} ({t.dtype.name}{list(t.shape)}, "
+                f"{t.name if with_names else 'a tensor'} ({t.dtype.name}{list(t.shape)}, "
                 f"{'sparse' if t.compressed else 'dense by min_size or exclude'}, "
                 f"quantize={t.rounded})"
             )
-        return facts
+        hint = "after loading on one rank, broadcast the optimizer's state"
+        return facts | {f"the number of steps taken ({hint})": str(step)}
+
+    @cached_property
+    def identity(self) -> int:
+        return fingerprint(self.description(step=0))
 
     def announce(self, options: Options, rank: int) -> None:
         if self.workers == 1:

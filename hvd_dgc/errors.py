@@ -11,3 +11,7 @@ class ExchangeError(RuntimeError):
 
 class MalformedPayloadError(ExchangeError):
     """A received payload failed its checks."""
+
+
+class CheckpointError(RuntimeError):
+    """A checkpoint could not be saved or loaded. Every rank raises it."""

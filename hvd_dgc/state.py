@@ -22,6 +22,24 @@ class Scope(Enum):
     LOCAL = auto()  # differs between ranks from the first sparse step on
 
 
+class Resize(Enum):
+    """How an array that differs between ranks is shared out among another number of them."""
+
+    COPY_BY_RANK = (False, False)
+    COPY_BY_WORKER = (False, True)
+    MEAN_BY_RANK = (True, False)
+    MEAN_BY_WORKER = (True, True)
+
+    def __init__(self, keeps_mean: bool, by_worker: bool) -> None:
+        self.keeps_mean = keeps_mean
+        self.by_worker = by_worker  # on two levels, a host's ranks hold the same
+
+
+def resize_of(slot_name: str) -> Resize:
+    """A variance is an estimate, not progress, and no rank may start with none."""
+    return Resize.COPY_BY_WORKER if slot_name == "exp_avg_sq" else Resize.MEAN_BY_WORKER
+
+
 @dataclass(frozen=True)
 class Slot:
     """An array of the tensor's shape, which starts as zeros."""

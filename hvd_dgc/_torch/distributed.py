@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,6 +16,7 @@ from hvd_dgc._torch.binding import Binding, named_parameters_of, parameters_of
 from hvd_dgc._torch.communicator import TorchCommunicator
 from hvd_dgc._torch.methods import Method
 from hvd_dgc._torch.optimizer import FusedOptimizer
+from hvd_dgc._torch.tensors import dense_gradient, laid_out_like
 from hvd_dgc._torch.window import Window
 from hvd_dgc.engine import AUDIT_PERIOD, Stats
 from hvd_dgc.errors import ExchangeError, MalformedPayloadError
@@ -44,6 +46,7 @@ class DGCOptimizer(FusedOptimizer):
         self.share_groups_with(optimizer)
         self._options = options
         self._communicator = communicator
+        self.two_level = two_level
         self._workers = two_level or communicator
         self._names = _names_of(optimizer, named_parameters, options)
         self._window = Window(self._bind, communicator, two_level.host if two_level else None, sums)
@@ -97,6 +100,27 @@ class DGCOptimizer(FusedOptimizer):
             self._wrapped.add_param_group(param_group)
         else:
             super().add_param_group(param_group)
+
+    def load_state_dict(self, state_dict: state_dicts.StateDict) -> None:
+        super().load_state_dict(state_dict)
+        self._window.abandon()
+
+    @property
+    def is_accumulating(self) -> bool:
+        """Whether `.grad` holds gradients that no step has taken yet."""
+        return self._window.has_gradients
+
+    def window_state(self, *, with_gradients: bool) -> dict[str, Any]:
+        self._window.before_gradient()
+        weights = self._bind().weights if with_gradients else []
+        return {"passes": self._window.passes, "gradients": list(map(dense_gradient, weights))}
+
+    def load_window_state(self, state: dict[str, Any]) -> None:
+        self.zero_grad()
+        if state["gradients"]:
+            for weight, gradient in zip(self._bind().weights, state["gradients"], strict=True):
+                weight.grad = laid_out_like(weight, gradient, weight.dtype)
+            self._window.passes, self._window.has_gradients = state["passes"], True
 
     def broadcast_state(self, root_rank: int) -> None:
         """Gives all ranks the root's settings, position and replicated state, but no residual."""
@@ -166,9 +190,7 @@ class DGCOptimizer(FusedOptimizer):
         self._steps_since_start += 1
         plan = kernels.plan
         sent, self._communicator.bytes_sent = self._communicator.bytes_sent, 0
-        self._stats = Stats.of(
-            step + 1, plan, sent, two_level=self._workers is not self._communicator
-        )
+        self._stats = Stats.of(step + 1, plan, sent, two_level=self.two_level is not None)
 
 
 def _method_of(optimizer: Optimizer) -> Method:

@@ -19,15 +19,17 @@ class Handshake:
         """Starts again as a new worker would."""
         self._engine = None
 
-    def ensure(self, binding: Binding) -> None:
-        """Compares the ranks at the first step, and whenever the trainable parameters change."""
-        known, self._engine = self._engine, binding.engine
-        if known and (known is binding.engine or known.tensors == binding.engine.tensors):
-            return
+    def is_due(self, binding: Binding) -> bool:
+        """At the first step, and whenever the trainable parameters change."""
+        return self._engine is None or self._engine.identity != binding.engine.identity
+
+    def greet(self, binding: Binding) -> None:
         # A rank that changed alone meets the others' payloads on their channel. A greeting is
         # shorter than any payload, so both sides notice.
-        channel = known.channel if known else "dgc.greeting"
-        greeting = torch.tensor([fingerprint(self._facts(binding))], device=binding.ledger.device)
+        channel = self._engine.channel if self._engine else "dgc.greeting"
+        self._engine = binding.engine
+        word = fingerprint(binding.engine.identity, binding.step)
+        greeting = torch.tensor([word], device=binding.ledger.device)
         greetings = self._communicator.allgather(greeting, channel)()
         if not torch.equal(greetings, greeting.expand(self._communicator.size)):
             self.forget()
@@ -35,14 +37,6 @@ class Handshake:
 
     def explain(self, binding: Binding, otherwise: str) -> ExchangeError:
         """Names the first difference between the ranks. All of them must call it."""
-        facts = agreement.encode(self._facts(binding))
+        facts = agreement.encode(binding.engine.description(binding.step))
         gathered = self._communicator.allgather_bytes(facts, "dgc.facts", binding.ledger.device)
-        difference = agreement.first_difference(gathered)
-        return ExchangeError(f"The ranks differ: {difference}." if difference else otherwise)
-
-    @staticmethod
-    def _facts(binding: Binding) -> dict[str, str]:
-        step = (
-            "the number of steps taken (after loading on one rank, broadcast the optimizer state)"
-        )
-        return binding.engine.description() | {step: str(binding.step)}
+        return ExchangeError(agreement.first_difference(gathered) or otherwise)

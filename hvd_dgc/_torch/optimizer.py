@@ -46,6 +46,8 @@ class FusedOptimizer(Optimizer):
 
         def pack(_: Optimizer, packed: StateDict) -> StateDict:
             replicated = self._slot_names(Scope.REPLICATED)
+            if binding.engine.workers == 1:
+                replicated = [names | set(self._method.state_names) for names in replicated]
             return state_dicts.pack(packed, replicated, self._rank, diverged)
 
         # As a hook, so that the user's own hooks see the final form.

@@ -43,13 +43,17 @@ class Window:
         self._hooks = BackwardHooks(self)
         self._watched: Binding | None = None
         self._has_presented = False
+        self.abandon()
+
+    def abandon(self) -> None:
+        """Also forgets collectives that will never finish, as after a worker has died."""
         self._during_pass: Binding | None = None
         self._in_flight: dict[Tensor, Pending] = {}
         self.open()
 
     def open(self) -> None:
-        self.presented = False
-        self._passes = 0
+        self.presented = self.has_gradients = False
+        self.passes = 0
         self._unsettle()
 
     def watch(self, binding: Binding) -> None:
@@ -69,11 +73,13 @@ class Window:
 
     @torch.no_grad()
     def settle(self, binding: Binding) -> None:
-        self._passes, self._during_pass = 0, None
+        self.passes, self._during_pass = 0, None
         if binding.engine.workers == 1:
             return
-        self.handshake.ensure(binding)
-        if self._averages_over(binding) and not self._averaged:
+        must_average = self._averages_over(binding) and not self._averaged
+        # A rank that disagrees would never join the allreduces, so find that out before waiting.
+        self._greet(binding, always=bool(must_average) and binding.kernels.plan.averaged)
+        if must_average:
             self._average(binding)
         if self.expects_scaler and self._overflows is None and not binding.kernels.plan.averaged:
             self._vote(binding)
@@ -99,11 +105,12 @@ class Window:
     def after_gradient(self, parameter: Tensor) -> None:
         if self._during_pass is None:
             self._during_pass = binding = self._binding()
+            self.has_gradients = True
             self._unsettle()
             self._overlaps = (
                 binding is not None
                 and self._averages_over(binding) is not None
-                and self._passes + 1 >= self.passes_per_step
+                and self.passes + 1 >= self.passes_per_step
             )
         if self._overlaps and self._during_pass and parameter in self._names:
             if parameter in self._in_flight:
@@ -111,12 +118,13 @@ class Window:
                     f"{self._names[parameter].name} got two gradients in one backward pass. If it "
                     "is shared between checkpointed segments, pass use_reentrant=False."
                 )
+            self._greet(self._during_pass, always=False)
             self._start_average(self._during_pass, parameter)
 
     def after_backward(self) -> None:
         binding, self._during_pass = self._during_pass, None
-        self._passes += 1
-        if binding and self._passes >= self.passes_per_step:
+        self.passes += 1
+        if binding and self.passes >= self.passes_per_step:
             self.settle(binding)
 
     def _binding(self) -> Binding | None:
@@ -128,8 +136,13 @@ class Window:
             return None
         return self._communicator if binding.kernels.plan.averaged else self._host
 
+    def _greet(self, binding: Binding, *, always: bool) -> None:
+        if not self._greeted and (always or self.handshake.is_due(binding)):
+            self._greeted = True
+            self.handshake.greet(binding)
+
     def _unsettle(self) -> None:
-        self._averaged = False
+        self._averaged = self._greeted = False
         self._overflows: Tensor | None = None
 
     def _start_average(self, binding: Binding, parameter: Tensor) -> None:

@@ -1,5 +1,6 @@
 """Horovod as the transport."""
 
+import os
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -67,6 +68,22 @@ class HorovodCommunicator:
             return list(self._average_in_graph(list(gradients)))
         return [self._mean(gradient, f"gradient{i}") for i, gradient in enumerate(gradients)]
 
+    def check_size(self) -> None:
+        """A graph is traced for one size, which an elastic job may since have changed."""
+        if os.environ.get("HOROVOD_ELASTIC") == "1":
+            message = "The job was resized: make the tf.function inside the elastic function."
+            tf.debugging.assert_equal(hvd.size_op(), hvd.size(), message)
+
+    def renewed(self) -> "HorovodCommunicator":
+        """The same, without what it has traced."""
+        self.__dict__.pop("_average_in_graph", None)
+        return self
+
+    def allgather_bytes(self, data: bytes) -> bytes:
+        with tf.init_scope():
+            array = tf.io.decode_raw(data, tf.uint8)
+            return bytes(hvd.allgather(array, process_set=self.process_set).numpy())
+
     @cached_property
     def _average_in_graph(self) -> Any:
         """Eager collectives would wait for each other."""
@@ -100,7 +117,8 @@ class HorovodCommunicator:
     def _prefix(self) -> str:
         """Numbered at its first collective, which all ranks reach in the same order."""
         _opened[self.process_set.process_set_id] += 1
-        return f"dgc{_opened[self.process_set.process_set_id]}"
+        # hvd.elastic.run knows a failed collective by this word in its name.
+        return f"HorovodAllreduce_dgc{_opened[self.process_set.process_set_id]}"
 
     def _where(self, name: str) -> dict[str, Any]:
         # The prefix already tells optimizers apart, and ranks whose shapes differ must still meet.

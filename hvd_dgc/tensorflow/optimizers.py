@@ -10,11 +10,12 @@ import horovod.tensorflow as hvd
 import numpy as np
 import tensorflow as tf
 
-from hvd_dgc import exclusion
+from hvd_dgc import agreement, exclusion
 from hvd_dgc._keras.optimizer import Fused, name_of, rebuilt
 from hvd_dgc._keras.patches import OutsideXla
 from hvd_dgc._keras.state import VERSION_KEY
 from hvd_dgc.engine import Engine, Stats
+from hvd_dgc.errors import ExchangeError
 from hvd_dgc.exchange import TwoLevel
 from hvd_dgc.options import Options
 from hvd_dgc.plan import Plan
@@ -66,7 +67,12 @@ class Distributed(OutsideXla):
         if any(gradient is not None for gradient in grads):
             pairs = zip(grads, variables, strict=True)
             grads = [_zeros_for(v) if g is None else g for g, v in pairs]
+        self._communicator.check_size()
         return super().apply(grads, variables)
+
+    def follow_resize(self) -> None:
+        """Takes the job's present size for the steps that are traced from now on."""
+        self.connect(self._communicator.renewed(), self._two_level, self._arguments)
 
     def true_everywhere(self, flag: tf.Tensor) -> tf.Tensor:
         if self._communicator.size == 1:
@@ -129,6 +135,7 @@ class Compressed(Distributed, Fused):
     """Trains with Deep Gradient Compression."""
 
     _options: Options
+    _has_compared = False
 
     def build(self, variables: Sequence[Any]) -> None:
         if self.built:
@@ -160,10 +167,12 @@ class Compressed(Distributed, Fused):
     def spread_warm_up(self, steps: int) -> None:
         """Sets `rampup_step` anew."""
         self._options = replace(self._options, rampup_step=steps)
-        if self.built:
-            self._engines.clear()
-            self._last_engine = self._engine()
-            self._schedule_starts.assign(self._stage_starts())
+        self._plan_again()
+
+    def follow_resize(self) -> None:
+        super().follow_resize()
+        self._has_compared = False
+        self._plan_again()
 
     def load_own_variables(self, store: Any) -> None:
         if VERSION_KEY in set(store.keys()) or "0" not in set(store.keys()) or not self.built:
@@ -174,10 +183,26 @@ class Compressed(Distributed, Fused):
             plain.load_own_variables(store)
             self.continue_from(plain)
 
+    def _plan_again(self) -> None:
+        if self.built:
+            self._engines.clear()
+            self._last_engine = self._engine()
+            self._schedule_starts.assign(self._stage_starts())
+
     def _stage_starts(self) -> list[int]:
-        return [start for start, _ in self._engine().schedule.stages]
+        return [start for start, _ in self._options.schedule(self._method.rule(self)).stages]
+
+    def _compare_ranks(self, engine: Engine) -> None:
+        """Once, before the first step is traced or run. Later differences show in the payloads."""
+        with tf.init_scope():
+            facts = agreement.encode(engine.description(int(self._state.step), with_names=False))
+        if difference := agreement.first_difference(self._communicator.allgather_bytes(facts)):
+            raise ExchangeError(difference)
+        self._has_compared = True
 
     def _take_step(self, engine: Engine, gradients: list[tf.Tensor], settings: tf.Tensor) -> None:
+        if not self._has_compared and self._communicator.size > 1:
+            self._compare_ranks(engine)
         self._last_engine = engine
         plans = [engine.plans[sparsity] for _, sparsity in engine.schedule.stages]
         sparse = [plan for plan in plans if not plan.averaged]

@@ -7,14 +7,15 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 
 
-def horovodrun(ranks, *arguments, two_hosts=False, timeout=300):
+def horovodrun(ranks, *arguments, two_hosts=False, launcher=(), tools=None, timeout=300):
     """Runs Python with these arguments on each rank, and returns all output."""
-    launcher = Path(sys.executable).with_name("horovodrun")
-    start = [Path(__file__).with_name("two_hosts.sh"), launcher] if two_hosts else [launcher]
+    program = Path(sys.executable).with_name("horovodrun")
+    start = [Path(__file__).with_name("two_hosts.sh"), program] if two_hosts else [program]
+    path = os.pathsep.join(map(str, filter(None, (tools, os.environ["PATH"]))))
     job = subprocess.Popen(
-        [*start, "-np", str(ranks), sys.executable, *map(str, arguments)],
+        [*start, "-np", *map(str, (ranks, *launcher, sys.executable, *arguments))],
         cwd=ROOT,
-        env={**os.environ, "OMP_NUM_THREADS": "1", "TF_CPP_MIN_LOG_LEVEL": "2"},
+        env={**os.environ, "OMP_NUM_THREADS": "1", "TF_CPP_MIN_LOG_LEVEL": "2", "PATH": path},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,

@@ -431,3 +431,32 @@ def test_loss_scaler_survives_saving(tmp_path):
     loaded = hvd.load_model(tmp_path / "model.keras")
     assert float(loaded.optimizer.dynamic_scale) == 16
     assert_close(fit_on(loaded, batches(RANK, 2)), fit_on(model, batches(RANK, 2)), 0)
+
+
+def test_two_optimizers_in_one_graph_and_a_layer_unfrozen_mid_run():
+    models, optimizers = [perceptron(), perceptron(seed=1)], [compressed(), compressed()]
+    for model, optimizer in zip(models, optimizers, strict=True):
+        optimizer.build(model.weights)
+
+    @tf.function
+    def step(inputs, first_trainable):
+        for model, optimizer in zip(models, optimizers, strict=True):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_mean(model(inputs) ** 2)
+            trainable = model.weights[first_trainable:]
+            optimizer.apply(tape.gradient(loss, trainable), trainable)
+
+    for index in range(7):
+        step(noise((index, RANK), 8, 20), 2 if index < 4 else 0)
+        assert np.array_equal(models[0].get_weights()[0], perceptron().get_weights()[0]) == (
+            index < 4
+        )
+    assert_replicas_agree(models[0].get_weights() + models[1].get_weights())
+
+
+def test_without_a_scaler_nan_reaches_every_replica():
+    variable = tf.Variable(tf.ones(400))
+    compressed(rampup_begin_step=0).apply(
+        [tf.one_hot(7, 400, np.nan if RANK else 1.0, 0.0)], [variable]
+    )
+    assert np.isnan(variable).nonzero()[0].tolist() == [7]

@@ -180,3 +180,18 @@ def test_split_exchange_loses_nothing(monkeypatch):
         torch.testing.assert_close(
             hvd.allreduce(optimizer.state[weight]["residual"]) - weight, total
         )
+
+
+def test_gan_with_a_compiled_model_and_a_layer_unfrozen_mid_run():
+    generator, critic = seeded(torch.nn.Sequential(torch.nn.Linear(20, 20).double())), perceptron()
+    critic[0].requires_grad_(False)
+    optimizers = [wrap(model, DGC(**WARM_UP)) for model in (generator, critic)]
+    compiled = torch.compile(critic, backend="aot_eager")
+    for step in range(7):
+        critic[0].requires_grad_(step >= 4)
+        for optimizer, sign in zip(optimizers, (1, -1), strict=True):
+            optimizer.zero_grad()
+            (sign * compiled(generator(noise((step, hvd.rank()), 8, 20))).mean()).backward()
+            optimizer.step()
+        assert torch.equal(critic[0].weight, perceptron()[0].weight) == (step < 4)
+    assert_replicas_agree(hvd.allgather_object(weights_of(generator) + weights_of(critic)))

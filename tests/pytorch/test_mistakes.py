@@ -63,10 +63,11 @@ def test_one_rank_goes_its_own_way(mistake, after, message, dense_steps):
     on_ranks(2, run)
 
 
-def test_one_rank_freezes_a_layer_mid_run():
+@pytest.mark.parametrize("dense_steps", [0, 1000])
+def test_one_rank_freezes_a_layer_mid_run(dense_steps):
     def run(communicator):
         model = perceptron()
-        optimizer = wrap(model, DGC(0.9, **SMALL), communicator)
+        optimizer = wrap(model, DGC(0.9, dense_steps, **SMALL), communicator)
         train(model, optimizer, communicator.rank, range(3))
         model[0].requires_grad_(communicator.rank == 0)
         with pytest.raises(ExchangeError, match="trainable parameters"):

@@ -242,7 +242,7 @@ def test_dense_steps_overlap_the_backward_pass():
         optimizer.step()
         return sent_midway
 
-    assert on_ranks(2, run)[0] == [8 * (300 + 10)]
+    assert on_ranks(2, run)[0] == [8 + 8 * (300 + 10)]  # a greeting, and the last layer
 
 
 def test_groups_added_or_unfrozen_later_train_with_their_own_settings():

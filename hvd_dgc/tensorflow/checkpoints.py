@@ -1,0 +1,100 @@
+"""`save_checkpoint` and `load_checkpoint`."""
+
+from os import PathLike
+from typing import Any
+
+import horovod.tensorflow as hvd
+import numpy as np
+import tensorflow as tf
+
+from hvd_dgc import checkpoint
+from hvd_dgc._keras.optimizer import Fused
+from hvd_dgc._keras.patches import unwrapped
+from hvd_dgc._keras.state import VERSION_KEY
+from hvd_dgc.checkpoint import Snapshot
+from hvd_dgc.checkpoint.courier import Courier
+from hvd_dgc.state import THIS_PROCESS, Resize, resize_of
+
+
+def save_checkpoint(path: str | PathLike[str], model: Any, optimizer: Any) -> None:
+    """Saves every rank's model and optimizer to one file on rank 0. Call it on all ranks."""
+    checkpoint.save(
+        path,
+        Courier(hvd, tf.constant),
+        "tensorflow",
+        _worker(optimizer),
+        lambda: take(model, optimizer),
+    )
+
+
+def load_checkpoint(path: str | PathLike[str], model: Any, optimizer: Any) -> None:
+    """Loads what `save_checkpoint` wrote, at any number of ranks. Call it on all ranks."""
+    courier = Courier(hvd, tf.constant)
+    checkpoint.load(
+        path,
+        courier,
+        "tensorflow",
+        _worker(optimizer),
+        lambda snapshot: restore(model, optimizer, snapshot),
+    )
+
+
+def take(model: Any, optimizer: Any) -> Snapshot:
+    snapshot = Snapshot()
+    arrays = {f"model/{index}": variable.numpy() for index, variable in enumerate(model.variables)}
+    for part, owner in _optimizers(model, optimizer).items():
+        store: dict[str, Any] = {}
+        owner.save_own_variables(store)
+        arrays |= {f"{part}/{key}": array for key, array in store.items()}
+    for name, array in arrays.items():
+        snapshot.arrays[name] = np.asarray(
+            array, np.float32 if array.dtype.name == "bfloat16" else None
+        )
+        if name.startswith("optimizer/own."):
+            snapshot.resize[name] = resize_of(name.rpartition(".")[2])
+        elif name.startswith("optimizer/accumulated_gradients."):
+            snapshot.resize[name] = Resize.MEAN_BY_RANK
+    return snapshot
+
+
+def restore(model: Any, optimizer: Any, snapshot: Snapshot) -> None:
+    def part(prefix: str) -> dict[str, Any]:
+        named = (name.partition("/") for name in snapshot.arrays)
+        return {key: snapshot.arrays[f"{head}/{key}"] for head, _, key in named if head == prefix}
+
+    weights = list(part("model").values())
+    if len(weights) != len(model.variables):
+        raise ValueError(f"it has {len(weights)} variables, and the model {len(model.variables)}")
+    for variable, array in zip(model.variables, weights, strict=True):
+        if array.shape != tuple(variable.shape):
+            raise ValueError(
+                f"{variable.path} is {array.shape} in the file, but {variable.shape} in the model"
+            )
+    for name, owner in _optimizers(model, optimizer).items():
+        store = part(name)
+        if VERSION_KEY in store:
+            # Each rank has been given its own share.
+            store["hvd_dgc.process"] = np.frombuffer(THIS_PROCESS.encode(), np.uint8)
+        if (
+            name == "optimizer"
+            and not isinstance(owner, Fused)
+            and len(store) != len(owner.variables)
+        ):
+            raise ValueError("it holds the state of another kind of optimizer")
+        owner.load_own_variables(store)
+    for variable, array in zip(model.variables, weights, strict=True):
+        variable.assign(array)
+
+
+def _optimizers(model: Any, optimizer: Any) -> dict[str, Any]:
+    """The optimizer and its loss scaler, built. `compile` may have added the scaler unasked."""
+    inner = unwrapped(optimizer)
+    outer = model.optimizer if unwrapped(getattr(model, "optimizer", None)) is inner else optimizer
+    if not outer.built:
+        outer.build(model.trainable_variables)
+    return {"optimizer": inner} | ({} if outer is inner else {"scaler": outer})
+
+
+def _worker(optimizer: Any) -> int:
+    two_level = getattr(unwrapped(optimizer), "_two_level", None)
+    return int(two_level.rank if two_level else hvd.rank())
