@@ -108,6 +108,7 @@ def main() -> None:
     parser.add_argument("--model", choices=MODELS, default="resnet50")
     parser.add_argument("--gradients", choices=GRADIENTS, default="normal")
     parser.add_argument("--whole-step", type=int, metavar="BATCH", help="images a rank")
+    parser.add_argument("--only", nargs="+", metavar="NAME", help="of the rows; must include DGC")
     parser.add_argument("--steps", type=int, default=12)
     args = parser.parse_args()
     link.launch(args.ranks, args.link)
@@ -133,6 +134,7 @@ def main() -> None:
             "DGC": horovod(DGC(0.999)),
         }
     torch.manual_seed(hvd.rank())
+    setups = {name: setups[name] for name in args.only or setups}
     results = {name: measure(template, set_up, args) for name, set_up in setups.items()}
     if hvd.rank() == 0:
         unit = "Horovod, dense" if args.whole_step else "DGC"

@@ -12,7 +12,7 @@ from shapes import MODELS
 from timing import gradient_stream, median_ms, parameters, print_table
 from torch import Tensor
 
-from hvd_dgc import DGC
+from hvd_dgc import DGC, LAMB, LARS
 from hvd_dgc._torch.distributed import DGCOptimizer
 
 Step = Callable[[], object]
@@ -70,6 +70,53 @@ def dgc_steps(weights: list[Tensor], sparsity: float) -> dict[str, Step]:
     }
 
 
+def lars_steps(weights: list[Tensor]) -> dict[str, Step]:
+    velocities = [torch.zeros_like(weight) for weight in weights]
+
+    @torch.no_grad()
+    def with_foreach() -> None:
+        gradients, decay = [weight.grad for weight in weights], SGD["weight_decay"]
+        w, g = (torch.stack(torch._foreach_norm(tensors)) for tensors in (weights, gradients))
+        steps = torch._foreach_add(gradients, weights, alpha=decay)
+        torch._foreach_mul_(steps, (SGD["lr"] * 0.001 * w / (g + decay * w)).unbind())
+        torch._foreach_mul_(velocities, SGD["momentum"])
+        torch._foreach_add_(velocities, steps)
+        torch._foreach_sub_(weights, velocities)
+
+    return {
+        "SGD(fused=True)": torch.optim.SGD(weights, **SGD, fused=True).step,
+        "LARS with foreach": with_foreach,
+        "LARS compiled": torch.compile(with_foreach),
+        "LARS": LARS(torch.optim.SGD(weights, **SGD)).step,
+    }
+
+
+def lamb_steps(weights: list[Tensor]) -> dict[str, Step]:
+    means, variances = ([torch.zeros_like(weight) for weight in weights] for _ in range(2))
+
+    @torch.no_grad()
+    def with_foreach() -> None:
+        gradients = [weight.grad for weight in weights]
+        torch._foreach_lerp_(means, gradients, 0.1)
+        torch._foreach_mul_(variances, 0.999)
+        torch._foreach_addcmul_(variances, gradients, gradients, 0.001)
+        deviations = torch._foreach_sqrt(variances)
+        torch._foreach_add_(deviations, 1e-8)
+        steps = torch._foreach_div(means, deviations)
+        torch._foreach_add_(steps, weights, alpha=0.01)
+        w, r = (torch.stack(torch._foreach_norm(tensors)) for tensors in (weights, steps))
+        torch._foreach_mul_(steps, (0.001 * w / r).unbind())
+        torch._foreach_sub_(weights, steps)
+
+    return {
+        "AdamW(fused=True)": torch.optim.AdamW(weights, fused=True).step,
+        "LAMB with foreach": with_foreach,
+        "LAMB compiled": torch.compile(with_foreach),
+        "LAMB": LAMB(torch.optim.AdamW(weights)).step,
+        "DGC with AdamW": DGCOptimizer(torch.optim.AdamW(weights), DGC(0.99), Replay()).step,
+    }
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
@@ -86,6 +133,9 @@ def main() -> None:
             main_pass = sum(ms for name, ms in kernels.items() if "read_gradients" in name)
             share = 6 * sum(weight.nbytes for weight in weights) / main_pass / bandwidth
             print(f"The main pass reaches {share:.0%} of the copy bandwidth.")
+        for steps in (lars_steps, lamb_steps):
+            print(f"\n{model}")
+            compare(weights, steps(weights))
 
 
 if __name__ == "__main__":

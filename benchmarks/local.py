@@ -6,6 +6,7 @@ python benchmarks/local.py --model resnet50 --threads 1
 import argparse
 import math
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from shapes import MODELS
@@ -18,6 +19,7 @@ from hvd_dgc._torch.distributed import DGCOptimizer
 from hvd_dgc.native.abi import HEADER_BYTES
 
 SGD = {"lr": 0.1, "momentum": 0.9, "weight_decay": 1e-4}
+OPTIMIZERS = {"sgd": partial(torch.optim.SGD, **SGD), "adamw": torch.optim.AdamW}
 
 
 class Replay(TorchCommunicator):
@@ -83,13 +85,21 @@ def main() -> None:
     parser.add_argument("--model", choices=MODELS, nargs="+", default=["resnet50"])
     parser.add_argument("--gradients", choices=GRADIENTS, nargs="+", default=["normal"])
     parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], default="float32")
+    parser.add_argument("--optimizer", choices=OPTIMIZERS, default="sgd")
     parser.add_argument("--sparsity", type=float, default=0.999)
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--steps", type=int, default=40)
     args = parser.parse_args()
     torch.set_num_threads(args.threads)
     rows = [measure(model, kind, args) for model in args.model for kind in args.gradients]
-    header = ["model", "gradients", "fused SGD, ms", "torch.topk, ms", "DGC, ms", "DGC / SGD"]
+    header = [
+        "model",
+        "gradients",
+        "fused, ms",
+        "SGD with torch.topk, ms",
+        "DGC, ms",
+        "DGC / fused",
+    ]
     print_table([*header, "extra bytes a parameter"], rows)
 
 
@@ -102,16 +112,16 @@ def measure(model: str, kind: str, args: argparse.Namespace) -> list[object]:
             weight.grad = gradient
 
     def fused() -> torch.optim.Optimizer:
-        return torch.optim.SGD(weights, **SGD, fused=True)
+        return OPTIMIZERS[args.optimizer](weights, fused=True)
 
     def dgc() -> torch.optim.Optimizer:
-        return DGCOptimizer(torch.optim.SGD(weights, **SGD), DGC(args.sparsity), Replay())
+        return DGCOptimizer(OPTIMIZERS[args.optimizer](weights), DGC(args.sparsity), Replay())
 
     feed()
     extra = (bytes_held(dgc) - bytes_held(fused)) / sum(weight.numel() for weight in weights)
-    optimizers = {"sgd": fused(), "topk": TopkDGC(weights, args.sparsity), "dgc": dgc()}
+    optimizers = {"fused": fused(), "topk": TopkDGC(weights, args.sparsity), "dgc": dgc()}
     ms = median_ms(feed, {name: opt.step for name, opt in optimizers.items()}, args.steps)
-    return [model, kind, *ms.values(), ms["dgc"] / ms["sgd"], extra]
+    return [model, kind, *ms.values(), ms["dgc"] / ms["fused"], extra]
 
 
 if __name__ == "__main__":

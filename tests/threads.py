@@ -47,6 +47,11 @@ class ThreadCommunicator(TorchCommunicator):
     def __init__(self, meeting, rank):
         self.meeting, self.rank, self.size = meeting, rank, meeting.size
         self.turns = defaultdict(int)
+        self.bytes_received = 0
+
+    def join(self, parts):
+        self.bytes_received += sum(part.nbytes for part in parts) - parts[self.rank].nbytes
+        return torch.cat(parts)
 
     def share(self, name, contribution):
         self.turns[name] += 1
@@ -58,11 +63,11 @@ class ThreadCommunicator(TorchCommunicator):
 
     def _allgather(self, array, name):
         wait = self.share(name, array.clone())
-        return lambda: torch.cat(wait())
+        return lambda: self.join(wait())
 
     def _alltoall(self, array, name):
         wait = self.share(name, array.clone().view(self.size, -1))
-        return lambda: torch.cat([parts[self.rank] for parts in wait()])
+        return lambda: self.join([parts[self.rank] for parts in wait()])
 
     def _allreduce(self, array, name, mean):
         assert array.is_contiguous()

@@ -5,6 +5,7 @@ import warnings
 import zipfile
 from collections.abc import Iterable, Mapping
 from functools import cache
+from importlib import import_module
 from os import PathLike
 from typing import Any
 
@@ -97,6 +98,7 @@ def load_model(
     By default the optimizer has the DGC options that it was saved with, or no compression.
     """
     objects = {cls.__name__: cls for cls in custom_optimizers or ()} | dict(custom_objects or {})
+    import_module("hvd_dgc._keras.layerwise")  # registers LARS and LAMB with Keras
     record = _read_record(filepath)
     with warnings.catch_warnings():
         if record:

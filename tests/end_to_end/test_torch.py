@@ -63,3 +63,11 @@ def test_demo_names_a_damaged_file(tmp_path):
     write_mnist(tmp_path, encode=lambda data: data[:-1])
     with pytest.raises(SystemExit, match="train-images-idx3-ubyte is not a whole"):
         image_data.load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("example", "last_words"),
+    [("language_model.py", "times fewer bytes"), ("torch_large_batch.py", "LARS with DGC")],
+)
+def test_other_examples_run(example, last_words):
+    assert last_words in horovodrun(2, f"examples/{example}", "--steps", 20)

@@ -8,6 +8,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from hvd_dgc import DGC, engine
+from hvd_dgc._torch.distributed import DGCOptimizer
 from tests.pytorch.helpers import (
     SGD,
     SMALL,
@@ -308,3 +309,19 @@ def test_stats_count_what_the_collectives_got():
     assert (records[0].collective, records[-1].collective) == ("allreduce", "allgather")
     assert records[-1].dense_bytes == 8 * 940
     assert records[-1].ratio == 8 * 940 / records[-1].bytes_sent > 10
+
+
+def test_64_workers_receive_what_the_plan_says():
+    def run(communicator):
+        weights = [torch.zeros(size, requires_grad=True) for size in (400_000, 1000)]
+        optimizer = DGCOptimizer(torch.optim.SGD(weights, 0.1), DGC(0.99), communicator)
+        for step in range(2):
+            for weight in weights:
+                weight.grad = noise((step, communicator.rank), len(weight)).float()
+            communicator.bytes_received = 0
+            optimizer.step()
+        plan = optimizer._bind().engine.plan(0)
+        assert (plan.collective, communicator.bytes_received) == ("split", plan.received_bytes)
+        return [weight.detach() for weight in weights]
+
+    assert_replicas_agree(on_ranks(64, run))
