@@ -1,6 +1,6 @@
 """Ties an engine to the tensors that an optimizer holds at present."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from hvd_dgc._torch.kernels import Kernels
 from hvd_dgc._torch.methods import Method
+from hvd_dgc._torch.names import named_parameters_of, parameters_of
 from hvd_dgc._torch.tensors import laid_out_like, spec_of, state_dtype
 from hvd_dgc.engine import Engine
 from hvd_dgc.native.abi import Note, Settings
@@ -18,19 +19,6 @@ from hvd_dgc.state import Slot
 # These two belong to the whole model. They sit in the first parameter's state, where torch and
 # Horovod save and broadcast them, and where they stop Horovod from taking a dummy step.
 STEP, LEDGER = "dgc_step", "dgc_ledger"
-
-
-def parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
-def named_parameters_of(
-    optimizer: Optimizer, names: Mapping[Tensor, str]
-) -> Iterator[tuple[str, Tensor]]:
-    for g, group in enumerate(optimizer.param_groups):
-        for i, parameter in enumerate(group["params"]):
-            own_name = group["param_names"][i] if "param_names" in group else f"group{g}.param{i}"
-            yield names.get(parameter, own_name), parameter
 
 
 class Binding:

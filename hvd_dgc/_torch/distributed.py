@@ -1,6 +1,5 @@
 """The optimizer that `compression=DGC(...)` gives."""
 
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -10,11 +9,12 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from hvd_dgc import checks, exclusion
+from hvd_dgc import checks
 from hvd_dgc._torch import methods, state_dicts
-from hvd_dgc._torch.binding import Binding, named_parameters_of, parameters_of
+from hvd_dgc._torch.binding import Binding
 from hvd_dgc._torch.communicator import TorchCommunicator
 from hvd_dgc._torch.methods import Method
+from hvd_dgc._torch.names import checked_names
 from hvd_dgc._torch.optimizer import FusedOptimizer
 from hvd_dgc._torch.tensors import dense_gradient, laid_out_like
 from hvd_dgc._torch.window import Window
@@ -48,7 +48,7 @@ class DGCOptimizer(FusedOptimizer):
         self._communicator = communicator
         self.two_level = two_level
         self._workers = two_level or communicator
-        self._names = _names_of(optimizer, named_parameters, options)
+        self._names = checked_names(optimizer, named_parameters, options.exclude)
         self._window = Window(self._bind, communicator, two_level.host if two_level else None, sums)
         self.set_backward_passes_per_step(backward_passes_per_step)
         self._saw_scaler = False
@@ -201,29 +201,3 @@ def _method_of(optimizer: Optimizer) -> Method:
             f"DGC works with SGD, Adam, AdamW, LARS and LAMB, not with the step of {kind}."
         )
     return method
-
-
-def _names_of(
-    optimizer: Optimizer, named_parameters: Iterable[tuple[str, Tensor]] | None, options: Options
-) -> dict[Tensor, str]:
-    named = list(named_parameters or ())
-    if not all(isinstance(pair, tuple) for pair in named):
-        raise ValueError(
-            "named_parameters must hold (name, parameter), as model.named_parameters()"
-        )
-    if repeated := [
-        name for name, count in Counter(name for name, _ in named).items() if count > 1
-    ]:
-        raise ValueError(f"named_parameters repeats the names {repeated}")
-    names = {parameter: name for name, parameter in reversed(named)}
-    if named_parameters is not None and any(p not in names for p in parameters_of(optimizer)):
-        raise ValueError("named_parameters leaves out some of the optimizer's parameters")
-    if (
-        not names
-        and "param_names" not in optimizer.param_groups[0]
-        and exclusion.needs_names(options.exclude)
-    ):
-        raise ValueError("exclude matches names, so pass named_parameters too")
-    own_names = [name for name, _ in named_parameters_of(optimizer, names)]
-    exclusion.warn_of_idle_patterns(options.exclude, own_names + list(names.values()))
-    return names

@@ -8,8 +8,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from hvd_dgc._torch import state_dicts
-from hvd_dgc._torch.binding import LEDGER, STEP, Binding, named_parameters_of
+from hvd_dgc._torch.binding import LEDGER, STEP, Binding
 from hvd_dgc._torch.methods import Method
+from hvd_dgc._torch.names import named_parameters_of
 from hvd_dgc._torch.state_dicts import StateDict
 from hvd_dgc._torch.tensors import spec_of
 from hvd_dgc.options import Options

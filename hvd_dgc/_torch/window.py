@@ -13,6 +13,7 @@ from hvd_dgc._torch.communicator import TorchCommunicator
 from hvd_dgc._torch.handshake import Handshake
 from hvd_dgc._torch.tensors import dense_gradient, in_memory_order
 from hvd_dgc.exchange import Pending
+from hvd_dgc.layout import TensorSpec
 from hvd_dgc.native.abi import Note
 
 
@@ -42,7 +43,8 @@ class Window:
         self._sums = sums
         self._hooks = BackwardHooks(self)
         self._watched: Binding | None = None
-        self._has_presented = False
+        self._specs: dict[Tensor, TensorSpec] = {}
+        self._has_presented = self._overlaps = self._greeted = False
         self.abandon()
 
     def abandon(self) -> None:
@@ -59,7 +61,7 @@ class Window:
     def watch(self, binding: Binding) -> None:
         if binding is not self._watched:
             self._watched = binding
-            self._names = dict(zip(binding.weights, binding.engine.tensors, strict=True))
+            self._specs = dict(zip(binding.weights, binding.engine.tensors, strict=True))
             self._hooks.watch(binding.weights, before_too=self._has_presented)
 
     @property
@@ -112,10 +114,10 @@ class Window:
                 and self._averages_over(binding) is not None
                 and self.passes + 1 >= self.passes_per_step
             )
-        if self._overlaps and self._during_pass and parameter in self._names:
+        if self._overlaps and self._during_pass and parameter in self._specs:
             if parameter in self._in_flight:
                 raise RuntimeError(
-                    f"{self._names[parameter].name} got two gradients in one backward pass. If it "
+                    f"{self._specs[parameter].name} got two gradients in one backward pass. If it "
                     "is shared between checkpointed segments, pass use_reentrant=False."
                 )
             self._greet(self._during_pass, always=False)
@@ -147,7 +149,7 @@ class Window:
 
     def _start_average(self, binding: Binding, parameter: Tensor) -> None:
         gradient = in_memory_order(dense_gradient(parameter).detach())
-        name = f"{binding.engine.channel}.{self._names[parameter].note}"
+        name = f"{binding.engine.channel}.{self._specs[parameter].note}"
         if communicator := self._averages_over(binding):
             self._in_flight[parameter] = communicator.allreduce(gradient, name, mean=True)
 

@@ -5,6 +5,7 @@ import math
 import os
 import uuid
 import zipfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +34,7 @@ class Writer:
         self._unfinished = path.with_name(f".{path.name}.{uuid.uuid4().hex}.part")
         self._manifest = json.dumps({"format": FORMAT, "version": VERSION, **manifest})
         path.parent.mkdir(parents=True, exist_ok=True)
-        self._file = self._unfinished.open("wb", buffering=0)
+        self._file = self._unfinished.open("wb")
         self._archive = zipfile.ZipFile(self._file, "w")
 
     def write(self, name: str, data: Bytes) -> None:
@@ -43,13 +44,15 @@ class Writer:
     def finish(self) -> None:
         self._archive.writestr(_MANIFEST, self._manifest)
         self._archive.close()
+        self._file.flush()
         os.fsync(self._file.fileno())
         self._unfinished.replace(self._path)
 
     def close(self) -> None:
         self._unfinished.unlink(missing_ok=True)
         self._archive.fp = None  # an abandoned archive must not try to complete itself
-        self._file.close()
+        with suppress(OSError):  # on a full disk, which has been reported already
+            self._file.close()
 
 
 class Reader:
@@ -73,7 +76,8 @@ class Reader:
             sizes = {
                 self._archive.getinfo(member(index, rank)).file_size for rank in entry["ranks"]
             }
-            if np.dtype(entry["dtype"]).kind not in "biufc" or sizes != {byte_count(entry)}:
+            fits = sizes == {byte_count(entry)} and max(sizes) < path.stat().st_size
+            if np.dtype(entry["dtype"]).kind not in "biufc" or not fits:
                 raise ValueError(f"its array {entry['name']} is malformed")
 
     def read(self, index: int, rank: int) -> Bytes:

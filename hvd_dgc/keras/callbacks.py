@@ -14,7 +14,7 @@ from hvd_dgc import checks
 from hvd_dgc._keras.optimizer import Fused
 from hvd_dgc._keras.patches import unwrapped
 from hvd_dgc.tensorflow import broadcasting
-from hvd_dgc.tensorflow.optimizers import Compressed
+from hvd_dgc.tensorflow.compressed import Compressed
 
 Logs = dict[str, Any] | None
 

@@ -58,9 +58,9 @@ def take(model: Any, optimizer: Any) -> Snapshot:
 
 
 def restore(model: Any, optimizer: Any, snapshot: Snapshot) -> None:
-    def part(prefix: str) -> dict[str, Any]:
-        named = (name.partition("/") for name in snapshot.arrays)
-        return {key: snapshot.arrays[f"{head}/{key}"] for head, _, key in named if head == prefix}
+    def part(folder: str) -> dict[str, Any]:
+        named = ((name.partition("/"), array) for name, array in snapshot.arrays.items())
+        return {key: array for (head, _, key), array in named if head == folder}
 
     weights = list(part("model").values())
     if len(weights) != len(model.variables):

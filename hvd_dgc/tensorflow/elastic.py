@@ -10,7 +10,7 @@ from horovod.tensorflow.elastic import run as run
 from hvd_dgc._keras.patches import unwrapped
 from hvd_dgc.tensorflow import checkpoints
 from hvd_dgc.tensorflow.broadcasting import broadcast_variables
-from hvd_dgc.tensorflow.optimizers import Distributed
+from hvd_dgc.tensorflow.distributed import Distributed
 
 
 class TensorFlowKerasState(ObjectState):

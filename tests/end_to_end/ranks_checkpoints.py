@@ -5,6 +5,7 @@ import os
 import resource
 import signal
 import zipfile
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
@@ -16,23 +17,13 @@ from tests.end_to_end.training import front_end
 
 FRAMEWORK = os.environ["FRAMEWORK"]
 FIXTURE = Path(__file__).parents[1] / "fixtures" / f"checkpoint_v1_{FRAMEWORK}.zip"
+OBJECTS = "torch" if FRAMEWORK == "torch" else "tensorflow"  # the module with allgather_object
 hvd, Job = front_end(FRAMEWORK)
 hvd.init()
 
 
 def mean_over_ranks(array):
-    return np.mean(courier.Courier(*TRANSPORT).gather(array.tolist()), axis=0)
-
-
-if FRAMEWORK == "torch":
-    from torch import from_numpy
-
-    TRANSPORT = (hvd, from_numpy)
-else:
-    import horovod.tensorflow
-    from tensorflow import constant
-
-    TRANSPORT = (horovod.tensorflow, constant)
+    return np.mean(import_module(f"hvd_dgc.{OBJECTS}").allgather_object(array), axis=0)
 
 
 def save(path, job):
@@ -131,7 +122,6 @@ def test_bad_file_is_an_error_on_every_rank_and_changes_nothing(spoil, message, 
     assert_equal(job.everything(), before)
 
 
-@pytest.mark.skipif(hvd.size() == 1, reason="needs a second rank")
 @pytest.mark.parametrize(
     ("options", "message"),
     [

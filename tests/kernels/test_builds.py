@@ -46,6 +46,6 @@ def test_cpu_kernels_under_address_sanitizer(tmp_path):
         for name in ("libasan", "libstdc++")
     ]
     env = {"LD_PRELOAD": ":".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}
-    files = [ROOT / "tests/kernels" / f"test_{name}.py" for name in ("wire", "selection")]
+    files = [ROOT / "tests/kernels" / f"test_{name}.py" for name in ("wire", "selection", "split")]
     command = [sys.executable, "-m", "pytest", "-q", "-x", "-s", "--library", library, *files]
     subprocess.run(command, cwd=ROOT, env=os.environ | env, check=True, timeout=500)

@@ -105,6 +105,7 @@ void update(const Tensor<T> tensor, const Step<S, adam> step, const G* gradient,
       }
     }
   });
+  if constexpr (pass != kFirstHalf) return;
   partial.weight_squares = weight_squares.total();
   partial.squares = squares.total();
 }

@@ -1,9 +1,7 @@
-"""What `DistributedOptimizer` puts before a Keras optimizer's own class."""
+"""The Keras optimizer that `compression=DGC(...)` gives."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import fields, replace
-from pathlib import Path
 from typing import Any
 
 import horovod.tensorflow as hvd
@@ -12,123 +10,13 @@ import tensorflow as tf
 
 from hvd_dgc import agreement, exclusion
 from hvd_dgc._keras.optimizer import Fused, name_of, rebuilt
-from hvd_dgc._keras.patches import OutsideXla
 from hvd_dgc._keras.state import VERSION_KEY
 from hvd_dgc.engine import Engine, Stats
 from hvd_dgc.errors import ExchangeError
-from hvd_dgc.exchange import TwoLevel
 from hvd_dgc.options import Options
 from hvd_dgc.plan import Plan
-from hvd_dgc.state import FORMAT_VERSION
 from hvd_dgc.tensorflow import broadcasting
-from hvd_dgc.tensorflow.communicator import HorovodCommunicator
-
-ASSET = "hvd_dgc.json"
-
-
-class Distributed(OutsideXla):
-    """What the dense and the compressed optimizer share."""
-
-    # Keras's and the wrapped class's.
-    _trainable_variables: list[Any]
-    gradient_accumulation_steps: int | None
-
-    def connect(
-        self,
-        communicator: HorovodCommunicator,
-        two_level: TwoLevel | None,
-        arguments: dict[str, Any],
-    ) -> None:
-        """`arguments` are those of DistributedOptimizer that change the arithmetic."""
-        # Keras accumulates a mean over the passes, and Horovod by default a sum.
-        passes = (
-            1
-            if arguments["average_aggregated_gradients"]
-            else arguments["backward_passes_per_step"]
-        )
-        gain = float(passes * (communicator.size if arguments["op"] == hvd.Sum else 1))
-        self.__dict__.update(_communicator=communicator, _arguments=arguments, _gain=gain)
-        workers = two_level or communicator
-        self.__dict__.update(
-            _two_level=two_level, _rank=communicator.rank, _place=(workers.rank, workers.size)
-        )
-
-    _communicator: HorovodCommunicator
-    _two_level: TwoLevel | None
-    _arguments: dict[str, Any]
-    _gain: float
-
-    @tf.autograph.experimental.do_not_convert
-    def apply(self, grads: Any, trainable_variables: Any = None) -> Any:
-        # Another rank may have a gradient where this one has none.
-        variables = (
-            self._trainable_variables if trainable_variables is None else list(trainable_variables)
-        )
-        if any(gradient is not None for gradient in grads):
-            pairs = zip(grads, variables, strict=True)
-            grads = [_zeros_for(v) if g is None else g for g, v in pairs]
-        self._communicator.check_size()
-        return super().apply(grads, variables)
-
-    def follow_resize(self) -> None:
-        """Takes the job's present size for the steps that are traced from now on."""
-        self.connect(self._communicator.renewed(), self._two_level, self._arguments)
-
-    def true_everywhere(self, flag: tf.Tensor) -> tf.Tensor:
-        if self._communicator.size == 1:
-            return flag
-        objections = self._communicator.allreduce(tf.cast(~flag, tf.float32), "vote")()
-        return tf.equal(objections, 0)
-
-    def broadcast_before_first_step(self, model: Any, root_rank: int) -> None:
-        """Takes over from Horovod's own BroadcastGlobalVariablesCallback."""
-        broadcasting.before_first_step(model, root_rank)
-
-    def get_config(self) -> dict[str, Any]:
-        """That of the wrapped optimizer, so that a saved model also opens without this package."""
-        own_steps = (self.gradient_accumulation_steps or 1) // self._arguments[
-            "backward_passes_per_step"
-        ]
-        config: dict[str, Any] = super().get_config()  # type: ignore[misc]
-        return config | {"gradient_accumulation_steps": own_steps if own_steps > 1 else None}
-
-    def save_assets(self, folder: str) -> None:
-        record = {
-            "version": FORMAT_VERSION,
-            "arguments": self._arguments,
-            "dgc": self._saved_options(),
-        }
-        Path(folder, ASSET).write_text(json.dumps(record))
-
-    def _saved_options(self) -> dict[str, Any] | None:
-        return None
-
-
-class Dense(Distributed):
-    """Averages the gradients after Keras has accumulated them, and before it clips them."""
-
-    @tf.autograph.experimental.do_not_convert
-    def apply(self, grads: Any, trainable_variables: Any = None) -> Any:
-        self.__dict__["_averaged"] = False
-        result = super().apply(grads, trainable_variables)
-        # Eagerly, Keras does not visit the update in the passes that only accumulate.
-        if len(grads) and not (self.__dict__["_averaged"] or self.gradient_accumulation_steps):
-            raise RuntimeError(f"{type(self).__name__} stepped without averaging its gradients.")
-        return result
-
-    def _clip_gradients(self, grads: Any) -> Any:
-        self.__dict__["_averaged"] = True
-        means = self._communicator.average(grads)
-        if self._gain != 1:
-            means = [tf.math.scalar_mul(self._gain, mean) for mean in means]
-        return super()._clip_gradients(means)  # type: ignore[misc]
-
-
-class DenseFused(Distributed, Fused):
-    """For LARS and LAMB, whose kernels scale and clip."""
-
-    def _take_step(self, engine: Engine, gradients: list[tf.Tensor], settings: tf.Tensor) -> None:
-        super()._take_step(engine, self._communicator.average(gradients), settings)
+from hvd_dgc.tensorflow.distributed import Distributed
 
 
 class Compressed(Distributed, Fused):
@@ -260,8 +148,3 @@ class Compressed(Distributed, Fused):
         elif options["exclude"]:
             raise ValueError("Call optimizer.build(model.trainable_variables) before saving.")
         return options
-
-
-def _zeros_for(variable: Any) -> tf.Tensor:
-    """Computed, since TensorFlow would fold or merge the collectives of constant zeros."""
-    return tf.cast(tf.math.is_nan(variable), variable.dtype)
