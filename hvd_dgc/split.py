@@ -15,7 +15,9 @@ from hvd_dgc.plan import Plan
 from hvd_dgc.rules import Rule
 from hvd_dgc.schedule import values_to_send
 
-SECOND_SELECTION = 4  # times as many values as one rank's first selection
+# The second selection takes this many times k. Accuracy follows the number of weights that a step
+# updates, so bytes do more good here than in the first.
+SECOND_SELECTION = 5
 
 
 class SplitPlan(Plan):

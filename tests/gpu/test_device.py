@@ -58,5 +58,5 @@ def test_more_than_two_to_the_31_values():
     gradient = torch.zeros(2**31 + 5, dtype=torch.float16, device="cuda")
     cluster = Cluster([gradient], "cuda")
     gradient[[3, 2**31 - 1, 2**31 + 4]] = gradient.new_tensor([1, 2, 3])
-    cluster.step([[gradient]], Settings(lr=-1), 1 - 2**-31)
+    cluster.step([[gradient]], Settings(lr=-1), 1 - 1.5 * 2**-31)
     assert cluster.weights[0][0][[3, 2**31 - 1, 2**31 + 4]].tolist() == [0, 2, 3]
