@@ -14,12 +14,12 @@ struct Cut {
   DGC_INLINE bool takes(K key) { return key > threshold || (key == threshold && ties-- > 0); }
 };
 
-// A cut that takes the k largest keys, and up to `slack` more. At least k keys must reach `floor`.
+// A cut that takes the k largest values, and up to `slack` more. At least k must reach `floor`.
 // Each pass narrows the range fourfold by counting, which vectorises and needs no memory.
-template <class S, class Keys>
-Cut<Key<S>> find_cut(Keys key, int64_t size, int64_t k, int64_t slack, Key<S> floor) {
+template <class S>
+Cut<Key<S>> find_cut(const S* values, int64_t size, int64_t k, int64_t slack, Key<S> floor) {
   Key<S> low = floor, high = floor;
-  for (int64_t i = 0; i < size; ++i) high = most(high, key(i));
+  for (int64_t i = 0; i < size; ++i) high = most(high, key_of(values[i]));
   int64_t above = 0;  // the number of keys over `high`
   for (bool first = true; low < high; first = false) {
     // The cut is seldom more than a few octaves below the largest key, so look there first.
@@ -27,7 +27,7 @@ Cut<Key<S>> find_cut(Keys key, int64_t size, int64_t k, int64_t slack, Key<S> fl
     Key<S> pivots[3] = {high - 1 - 3 * stride, high - 1 - 2 * stride, high - 1 - stride};
     std::make_unsigned_t<Key<S>> over[3] = {};
     for (int64_t i = 0; i < size; ++i)
-      for (int p = 0; p < 3; ++p) over[p] += key(i) > pivots[p];
+      for (int p = 0; p < 3; ++p) over[p] += key_of(values[i]) > pivots[p];
     for (int p = 0; p < 3; ++p) {
       int64_t count = over[p];
       if (count < k) {
@@ -67,8 +67,9 @@ DGC_INLINE void for_reaching(const S* values, int64_t size, int64_t first, Key<S
 // Appends, in rising order, the indices of the k largest values and of up to `slack` more.
 // Returns a key that they all reach.
 template <class S>
-Key<S> top_k(const S* values, int64_t size, int64_t k, int64_t slack, uint32_t*& out) {
-  auto cut = find_cut<S>([=](int64_t i) { return key_of(values[i]); }, size, k, slack, 0);
+Key<S> top_k(const S* values, int64_t size, int64_t k, int64_t slack, Key<S> floor,
+             uint32_t*& out) {
+  auto cut = find_cut(values, size, k, slack, floor);
   for (int64_t first = 0; first < size; first += 64)
     for_reaching<64>(values, size, first, cut.threshold + (cut.ties <= 0), [&](int64_t i) {
       if (cut.takes(key_of(values[i]))) *out++ = i;
@@ -76,26 +77,32 @@ Key<S> top_k(const S* values, int64_t size, int64_t k, int64_t slack, uint32_t*&
   return cut.threshold;
 }
 
-// Fills `space.chosen` from the residual, and from its peaks where the row has them.
+// Fills `space.chosen` by way of the peaks. Returns false if the finalists do not fit.
+template <class S>
+bool select_by_peaks(const S* residual, const dgc_row& row, const RowSpace& space) {
+  const S* peaks = static_cast<S*>(space.peaks);
+  uint32_t *groups_end = space.groups, *chosen = space.chosen;
+  Key<S> floor = top_k(peaks, ceil_div(row.size, kGroup), row.k, spare_groups(row), 0, groups_end);
+  S* values = static_cast<S*>(space.values);
+  int64_t count = 0, room = finalist_room(row);
+  for (const uint32_t* group = space.groups; group < groups_end; ++group) {
+    if (count + kGroup > room) return false;
+    prefetch_group(residual, group[least<int64_t>(24, groups_end - group - 1)]);
+    for_reaching<kGroup>(residual, row.size, int64_t(*group) * kGroup, floor, [&](int64_t i) {
+      values[count] = residual[i];
+      space.finalists[count++] = i;
+    });
+  }
+  top_k(values, count, row.k, 0, floor, chosen);
+  for (int64_t i = 0; i < row.k; ++i) space.chosen[i] = space.finalists[space.chosen[i]];
+  return true;
+}
+
 template <class S>
 void select(const S* residual, const dgc_row& row, const RowSpace& space) {
-  uint32_t *chosen = space.chosen, *groups_end = space.groups, *finalists_end = space.finalists;
-  if (!selects_by_peaks(row)) {
-    top_k(residual, row.size, row.k, 0, chosen);
-    return;
-  }
-  const S* peaks = static_cast<S*>(space.peaks);
-  Key<S> floor = top_k(peaks, ceil_div(row.size, kGroup), row.k, spare_groups(row), groups_end);
-  for (const uint32_t* group = space.groups; group < groups_end; ++group) {
-    prefetch_group(residual, group[least<int64_t>(16, groups_end - group - 1)]);
-    for_reaching<kGroup>(residual, row.size, int64_t(*group) * kGroup, floor,
-                         [&](int64_t i) { *finalists_end++ = i; });
-  }
-  auto key = [=, finalists = space.finalists](int64_t i) { return key_of(residual[finalists[i]]); };
-  int64_t count = finalists_end - space.finalists;
-  auto cut = find_cut<S>(key, count, row.k, 0, floor);
-  for (int64_t i = 0; i < count; ++i)
-    if (cut.takes(key(i))) *chosen++ = space.finalists[i];
+  uint32_t* chosen = space.chosen;
+  if (!(selects_by_peaks(row) && select_by_peaks(residual, row, space)))
+    top_k(residual, row.size, row.k, 0, 0, chosen);
 }
 
 }  // namespace dgc::cpu

@@ -15,19 +15,24 @@ struct Partial {
 struct RowSpace {
   Partial* partials;
   uint32_t* chosen;  // the selected indices
-  void* values;      // and their values, on the way to being rounded
   void* peaks;
   uint32_t* groups;     // those with the highest peaks
   uint32_t* finalists;  // the indices in those groups that may be among the k largest
+  void* values;         // of the finalists, and later of the chosen on the way to being rounded
   double trust;
 };
 
-inline bool selects_by_peaks(const dgc_row& row) { return row.k && row.k * kGroup <= row.size / 3; }
-
-inline int64_t state_bytes(const dgc_row& row) { return row.dtype == DGC_FLOAT64 ? 8 : 4; }
+inline bool selects_by_peaks(const dgc_row& row) {
+  return row.k && row.k * kGroup <= row.size * 2 / 3;
+}
 
 // Taking a few more groups than k ends the search among the peaks several passes sooner.
 inline int64_t spare_groups(const dgc_row& row) { return row.k / 4; }
+
+// Enough for all but gradients whose large values crowd into a few groups.
+inline int64_t finalist_room(const dgc_row& row) { return most(row.size / 40, 3 * row.k) + kGroup; }
+
+inline int64_t state_bytes(const dgc_row& row) { return row.dtype == DGC_FLOAT64 ? 8 : 4; }
 
 struct Workspace {
   std::vector<RowSpace> rows;
@@ -39,11 +44,12 @@ struct Workspace {
       const dgc_row& row = rows_of(&layout)[i];
       rows[i].partials = arena.take<Partial>(tiles_of(row));
       rows[i].chosen = arena.take<uint32_t>(row.k);
-      rows[i].values = arena.take(row.route == DGC_ROUNDED ? row.k * state_bytes(row) : 0);
+      rows[i].values =
+          arena.take((selects_by_peaks(row) ? finalist_room(row) : row.k) * state_bytes(row));
       if (!selects_by_peaks(row)) continue;
       rows[i].peaks = arena.take(ceil_div(row.size, kGroup) * state_bytes(row));
       rows[i].groups = arena.take<uint32_t>(row.k + spare_groups(row));
-      rows[i].finalists = arena.take<uint32_t>((row.k + spare_groups(row)) * kGroup);
+      rows[i].finalists = arena.take<uint32_t>(finalist_room(row));
     }
     bytes = arena.used();
   }
