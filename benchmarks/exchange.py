@@ -9,7 +9,8 @@ import copy
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import islice
 
 import link
 import torch
@@ -72,13 +73,13 @@ def ddp(power_rank: int = 0) -> Setup:
     return set_up
 
 
-def measure(template: nn.Module, set_up: Setup, args: argparse.Namespace) -> tuple[float, float]:
-    """Milliseconds a step, and kilobytes that a rank sends in it."""
+def timed_steps(
+    template: nn.Module, set_up: Setup, args: argparse.Namespace
+) -> Iterator[tuple[float, int]]:
+    """Each step's seconds, and all ranks' bytes on the wire meanwhile."""
     model, optimizer = set_up(copy.deepcopy(template))
     stream = gradient_stream(list(model.parameters()), args.gradients, seed=hvd.rank())
-    idle_rate = link.idle_rate()
-    seconds, traffic = [], []
-    for _ in range(4 + args.steps):
+    while True:
         optimizer.zero_grad()
         if args.whole_step:
             images = torch.randn(args.whole_step, 3, 224, 224)
@@ -91,12 +92,24 @@ def measure(template: nn.Module, set_up: Setup, args: argparse.Namespace) -> tup
             loss = nn.functional.cross_entropy(model(images), labels)
         loss.backward()
         optimizer.step()
-        seconds.append(time.perf_counter() - start)
+        seconds = time.perf_counter() - start
         hvd.barrier()
-        sent = link.bytes_on_wire() - before
+        yield seconds, link.bytes_on_wire() - before
+
+
+def measure(
+    template: nn.Module, setups: dict[str, Setup], args: argparse.Namespace
+) -> dict[str, tuple[float, float]]:
+    """Milliseconds a step, and kilobytes that a rank sends in it. The set-ups take turns."""
+    idle_rate = link.idle_rate()
+    runs = [timed_steps(template, set_up, args) for set_up in setups.values()]
+    rounds = list(islice(zip(*runs, strict=True), 3, 3 + args.steps))
+    results = {}
+    for name, steps in zip(setups, zip(*rounds, strict=True), strict=True):
+        seconds, sent = map(statistics.median, zip(*steps, strict=True))
         # Coordination pauses during a long transfer, so this takes off a little too much there.
-        traffic.append(sent - idle_rate * (time.perf_counter() - start))
-    return 1e3 * statistics.median(seconds[4:]), statistics.median(traffic[4:]) / hvd.size() / 1e3
+        results[name] = (1e3 * seconds, (sent - idle_rate * seconds) / hvd.size() / 1e3)
+    return results
 
 
 def main() -> None:
@@ -135,7 +148,7 @@ def main() -> None:
         }
     torch.manual_seed(hvd.rank())
     setups = {name: setups[name] for name in args.only or setups}
-    results = {name: measure(template, set_up, args) for name, set_up in setups.items()}
+    results = measure(template, setups, args)
     if hvd.rank() == 0:
         unit = "Horovod, dense" if args.whole_step else "DGC"
         rows = [[name, ms, ms / results[unit][0], kb] for name, (ms, kb) in results.items()]

@@ -1,5 +1,7 @@
 """DGC's exchange and update on two ranks, through the torch and the TensorFlow front end.
 
+There is no weight decay, since Keras's is another formula that also writes the weights.
+
 python benchmarks/front_ends.py --model resnet50
 """
 
@@ -21,7 +23,7 @@ def with_torch(weights: list[torch.Tensor]) -> tuple:
     import hvd_dgc.torch as hvd
 
     hvd.init()
-    optimizer = torch.optim.SGD(weights, 0.01, momentum=0.9, weight_decay=1e-4)
+    optimizer = torch.optim.SGD(weights, 0.01, momentum=0.9)
     optimizer = hvd.DistributedOptimizer(optimizer, compression=DGC(0.999))
 
     def feed(gradients: list[torch.Tensor]) -> None:
@@ -41,7 +43,7 @@ def with_tensorflow(weights: list[torch.Tensor]) -> tuple:
     tf.config.threading.set_intra_op_parallelism_threads(1)
     tf.config.threading.set_inter_op_parallelism_threads(1)
     hvd.init()
-    optimizer = keras.optimizers.SGD(0.01, momentum=0.9, weight_decay=1e-4)
+    optimizer = keras.optimizers.SGD(0.01, momentum=0.9)
     optimizer = hvd.DistributedOptimizer(optimizer, compression=DGC(0.999))
     feed, step = keras_step(optimizer, [weight.detach().numpy() for weight in weights])
     return feed, step, hvd.rank(), lambda: hvd.allreduce(tf.zeros(1))

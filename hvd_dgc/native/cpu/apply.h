@@ -19,7 +19,16 @@ inline int check_payloads(const dgc_call& call) {
   return sound ? DGC_OK : DGC_MALFORMED;
 }
 
-// Adds up the ranks' entries of one tile in rank order, and touches no other weight.
+// Steps a whole tile, given that tile of the ranks' sum.
+template <class T, class S>
+void descend_everywhere(const Tensor<T> tensor, const S* sums, S ranks, S rate, int64_t tile) {
+  int64_t first = tile * DGC_TILE, count = least<int64_t>(DGC_TILE, tensor.row.size - first);
+#pragma GCC ivdep
+  for (int64_t i = 0; i < count; ++i)
+    tensor.set_weight(first + i, descend(tensor.weight(first + i), sums[i], ranks, rate));
+}
+
+// Adds up the ranks' entries of one tile in rank order, and steps those weights.
 template <class T, class S>
 void descend_at_entries(const dgc_call& call, const Tensor<T>& tensor, S rate, int64_t tile) {
   const dgc_row row = tensor.row;
@@ -34,27 +43,24 @@ void descend_at_entries(const dgc_call& call, const Tensor<T>& tensor, S rate, i
     }
   };
   S sums[DGC_TILE], ranks = call.ranks;
+  auto add = [&](int i, Payload payload, int64_t entry) {
+    sums[i] += payload.value<S>(row, entry);
+  };
+  // From this density on, most cache lines hold an entry and a vector pass is faster.
+  if (16 * row.k * (senders_end(call, row) - first_sender(row)) >= row.size) {
+    std::fill_n(sums, least<int64_t>(DGC_TILE, row.size - first), S(0));
+    for_entries(add);
+    return descend_everywhere(tensor, sums, ranks, rate, tile);
+  }
   for_entries([&](int i, Payload, int64_t) {
     sums[i] = 0;
     __builtin_prefetch(tensor.weights + first + i, 1);
     if constexpr (has_master<T>) __builtin_prefetch(tensor.master + first + i, 1);
   });
-  for_entries(
-      [&](int i, Payload payload, int64_t entry) { sums[i] += payload.value<S>(row, entry); });
+  for_entries(add);
   for_entries([&](int i, Payload, int64_t) {
     tensor.set_weight(first + i, descend(tensor.weight(first + i), sums[i], ranks, rate));
     sums[i] = 0;  // another rank may have chosen the same index
-  });
-}
-
-template <class T, class S>
-void descend_everywhere(const dgc_call& call, const Tensor<T> tensor, S rate, int64_t tile) {
-  const S* sums = sums_of<S>(call, tensor.row);
-  S ranks = call.ranks;
-  for_groups(tensor.row, tile, [&](int64_t first, int count) {
-#pragma GCC ivdep
-    for (int64_t i = first; i < first + count; ++i)
-      tensor.set_weight(i, descend(tensor.weight(i), sums[i], ranks, rate));
   });
 }
 
@@ -148,11 +154,13 @@ inline int apply(const dgc_call& call) {
   auto step_tile = [&](int64_t index, int64_t tile) {
     const RowSpace& space = workspace.rows[index];
     with_tensor(call, index, [&](auto tensor) {
-      typename decltype(tensor)::S rate = tensor.settings.lr * space.trust;
+      using S = typename decltype(tensor)::S;
+      S rate = tensor.settings.lr * space.trust;
       if (has_indices(tensor.row))
         descend_at_entries(call, tensor, rate, tile);
       else if (tensor.row.k)
-        descend_everywhere(call, tensor, rate, tile);
+        descend_everywhere(tensor, sums_of<S>(call, tensor.row) + tile * DGC_TILE, S(call.ranks),
+                           rate, tile);
       else if (tensor.takes_two_passes())
         step_dense<kSecondHalf>(call, tensor, gain, tile, space);
       else if (!tensor.skipped())
