@@ -1,29 +1,14 @@
 """Finds the hosts of a Horovod job, for the two-level exchange. `hvd` is a Horovod front end."""
 
 import os
-from collections.abc import Callable
-from functools import cached_property, wraps
+from functools import cached_property
+from importlib.metadata import version
 from types import ModuleType
 from typing import Any
 
 from hvd_dgc.engine import say_once
 
 _DYNAMIC_SETS = "HOROVOD_DYNAMIC_PROCESS_SETS"
-
-
-def with_process_sets(init: Callable[..., None]) -> Callable[..., None]:
-    """Extends `hvd.init` to allow later process sets where hosts have several ranks."""
-
-    @wraps(init)
-    def wrapper(*args: Any, **kwargs: Any) -> None:
-        size, local, cross = (
-            int(os.environ.get(f"HOROVOD_{x}SIZE", 1)) for x in ("", "LOCAL_", "CROSS_")
-        )
-        if max(local, cross) < size and not _is_elastic():  # the same answer on every rank
-            os.environ.setdefault(_DYNAMIC_SETS, "1")
-        init(*args, **kwargs)
-
-    return wrapper
 
 
 class Hosts:
@@ -39,6 +24,7 @@ class Hosts:
         if not hierarchical or hvd.size() in (hvd.local_size(), hvd.cross_size()):
             return None
         obstacles = {
+            "it needs the Horovod of `hvd-dgc install-horovod`": "+dgc" not in version("horovod"),
             "it needs the global process set": process_set.process_set_id != 0,
             "an elastic job loses its process sets at each reset": _is_elastic(),
             "the hosts have different numbers of ranks": not hvd.mpi_ops.is_homogeneous(),

@@ -100,8 +100,21 @@ _TO_HAND_OVER = (
     ),
 )
 
-# The two-level exchange adds process sets after init, as topology.with_process_sets allows too.
+_TORCH_OPS = "horovod/torch/mpi_ops_v2.cc"
 _TO_ALLOW_TWO_LEVELS = (
+    # Process sets forgot the network interface, and listened wherever the host's name resolves.
+    _insert(
+        "horovod/common/gloo/gloo_context.cc",
+        "  gloo_iface_ = global_context.gloo_iface_;\n",
+        before="  assert(global_context.IsEnabled());\n",
+    ),
+    # Unnamed collectives were numbered among all, of which a host's first rank makes more.
+    _insert(_TORCH_OPS, "static std::atomic<int> unnamed{0};\n", before="static HandleManager "),
+    _insert(_TORCH_OPS, "  unnamed = 0;\n", before="  handle_manager.Reset();\n"),
+    Edit(
+        _TORCH_OPS, '".noname." + std::to_string(handle)', '".noname." + std::to_string(++unnamed)'
+    ),
+    # Allows later process sets where several hosts have several ranks. All ranks decide alike.
     _insert(
         "horovod/common/basics.py",
         """

@@ -15,6 +15,3 @@ from hvd_dgc.tensorflow.checkpoints import load_checkpoint as load_checkpoint
 from hvd_dgc.tensorflow.checkpoints import save_checkpoint as save_checkpoint
 from hvd_dgc.tensorflow.loading import load_model as load_model
 from hvd_dgc.tensorflow.wrapping import DistributedOptimizer as DistributedOptimizer
-from hvd_dgc.topology import with_process_sets
-
-init = with_process_sets(init)  # type: ignore[has-type]  # noqa: F405

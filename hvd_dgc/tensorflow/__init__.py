@@ -15,6 +15,3 @@ from hvd_dgc.tensorflow.checkpoints import load_checkpoint as load_checkpoint
 from hvd_dgc.tensorflow.checkpoints import save_checkpoint as save_checkpoint
 from hvd_dgc.tensorflow.loops import DistributedGradientTape as DistributedGradientTape
 from hvd_dgc.tensorflow.loops import DistributedOptimizer as DistributedOptimizer
-from hvd_dgc.topology import with_process_sets
-
-init = with_process_sets(init)  # type: ignore[has-type]  # noqa: F405

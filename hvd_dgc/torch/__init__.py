@@ -8,12 +8,9 @@ from horovod.torch import *  # noqa: F403
 
 import hvd_dgc.torch.elastic  # noqa: F401 (replaces the name that came from Horovod)
 from hvd_dgc.compressor import DGC as DGC
-from hvd_dgc.topology import with_process_sets
 from hvd_dgc.torch.checkpoints import load_checkpoint as load_checkpoint
 from hvd_dgc.torch.checkpoints import save_checkpoint as save_checkpoint
 from hvd_dgc.torch.collectives import allreduce as allreduce
 from hvd_dgc.torch.collectives import broadcast_optimizer_state as broadcast_optimizer_state
 from hvd_dgc.torch.collectives import broadcast_parameters as broadcast_parameters
 from hvd_dgc.torch.wrapping import DistributedOptimizer as DistributedOptimizer
-
-init = with_process_sets(init)  # type: ignore[has-type]  # noqa: F405

@@ -27,8 +27,7 @@ def record(event, state):
 def train(state):
     record("start", state)
     while state.left:
-        if state.batch == 8 and hvd.rank() == 2 and not (folder / "killed").exists():
-            (folder / "killed").touch()
+        if state.batch == 8 and os.environ["HOROVOD_HOSTNAME"] == "127.0.0.1":
             os.kill(os.getpid(), signal.SIGKILL)
         if state.batch == 12 and hvd.rank() == 0:
             (folder / "hosts").write_text("localhost:2\n127.0.0.2:1\n")

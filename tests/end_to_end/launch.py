@@ -1,8 +1,10 @@
 import os
-import signal
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
+
+import psutil
 
 ROOT = Path(__file__).parents[2]
 
@@ -19,12 +21,13 @@ def horovodrun(ranks, *arguments, two_hosts=False, launcher=(), tools=None, time
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
-        start_new_session=True,
     )
     try:
         output, _ = job.communicate(timeout=timeout)
     except subprocess.TimeoutExpired:
-        os.killpg(job.pid, signal.SIGTERM)
+        for process in (*psutil.Process(job.pid).children(recursive=True), job):
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
         raise AssertionError(f"timed out:\n{job.communicate()[0]}") from None
     assert job.returncode == 0, output
     return output

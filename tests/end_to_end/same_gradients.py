@@ -43,13 +43,14 @@ def with_torch():
     weights = []
     for name, optimizer in methods(
         lambda: torch.optim.SGD(fresh(), 0.25, 0.5),
-        lambda: torch.optim.AdamW(fresh(), 0.25, eps=1e-20, weight_decay=0.125),
+        lambda: torch.optim.AdamW(fresh(), 0.25, eps=1e-300, weight_decay=0.125),
     ):
         optimizer = hvd.DistributedOptimizer(optimizer, compression=dgc)
         for step in range(8):
             optimizer.zero_grad()
             torch.autograd.backward(weights, list(map(torch.tensor, gradients(step))))
             optimizer.step()
+        assert hvd.allreduce(torch.ones(1)) == 1  # unnamed, after the ranks' counts have diverged
         yield name, [weight.detach().numpy() for weight in weights], optimizer.stats()
 
 
@@ -59,7 +60,7 @@ def with_tensorflow():
 
     for name, optimizer in methods(
         lambda: keras.optimizers.SGD(0.25, 0.5),
-        lambda: keras.optimizers.AdamW(0.25, epsilon=1e-20, weight_decay=0.125),
+        lambda: keras.optimizers.AdamW(0.25, epsilon=1e-300, weight_decay=0.125),
     ):
         weights = [tf.Variable(array) for array in arrays()]
         optimizer = hvd.DistributedOptimizer(optimizer, compression=dgc)
