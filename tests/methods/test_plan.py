@@ -41,9 +41,9 @@ def test_sizes_beyond_the_limits_are_refused_at_the_start():
 
 @pytest.mark.parametrize("model", ["resnet50", "gpt2"])
 def test_traffic_stops_growing_with_many_workers(model):
-    split = {n: engine(MODELS[model], n, sparsity=0.999) for n in (16, 64, 256)}
+    split = {n: engine(MODELS[model], n, sparsity=0.999) for n in (32, 64, 256)}
     plans = {n: each.plan(0) for n, each in split.items()}
     assert {plan.collective for plan in plans.values()} == {"split"}
     gather = GatherPlan(rules.MOMENTUM, split[64].tensors, 0.999, 64)
     assert gather.received_bytes > 8 * plans[64].received_bytes
-    assert plans[256].received_bytes < 1.5 * plans[16].received_bytes
+    assert plans[256].received_bytes < 1.2 * plans[32].received_bytes
