@@ -460,3 +460,8 @@ def test_without_a_scaler_nan_reaches_every_replica():
         [tf.one_hot(7, 400, np.nan if RANK else 1.0, 0.0)], [variable]
     )
     assert np.isnan(variable).nonzero()[0].tolist() == [7]
+
+
+def test_version_1_still_opens_whole(baseline):
+    model = hvd.load_model(Path(__file__).parents[1] / "fixtures" / f"model_v1_rank{RANK}.keras")
+    assert_close(fit_on(model, batches(RANK, 8, 5)), baseline, 1e-3)

@@ -195,3 +195,42 @@ def test_gan_with_a_compiled_model_and_a_layer_unfrozen_mid_run():
             optimizer.step()
         assert torch.equal(critic[0].weight, perceptron()[0].weight) == (step < 4)
     assert_replicas_agree(hvd.allgather_object(weights_of(generator) + weights_of(critic)))
+
+
+def test_everyday_changes_and_each_ranks_own_state():
+    def run(restart_at):
+        model = perceptron(torch.float32)
+        optimizer = wrap(model, DGC(**WARM_UP), backward_passes_per_step=2)
+        scaler = torch.amp.GradScaler("cpu", init_scale=64)
+        for step in range(8):
+            if step == restart_at:
+                saved, optimizer = (
+                    optimizer.state_dict(),
+                    wrap(model, DGC(**WARM_UP), backward_passes_per_step=2),
+                )
+                optimizer.load_state_dict(saved)
+            if step == 6:
+                model.double()
+            optimizer.zero_grad()
+            for index in range(1 if step == 3 else 2):  # an epoch ends inside the window
+                loss = loss_of(model, step, hvd.rank(), index)
+                scaler.scale(loss * (torch.inf if (step, hvd.rank()) == (4, 1) else 1)).backward()
+            optimizer.synchronize()
+            scaler.unscale_(optimizer)
+            with optimizer.skip_synchronize():
+                scaler.step(optimizer)
+            scaler.update()
+        assert (optimizer.stats().step, scaler.get_scale()) == (7, 32)
+        return weights_of(model)
+
+    assert_identical(run(restart_at=5), weights := run(restart_at=None))
+    assert_replicas_agree(hvd.allgather_object(weights))
+
+
+def test_other_version_and_forgotten_broadcast_are_caught(monkeypatch):
+    model = perceptron(seed=hvd.rank())
+    with pytest.raises(ExchangeError, match="weights differ"):
+        train(model, wrap(model, DGC()), hvd.rank(), [0])
+    monkeypatch.setattr("hvd_dgc.engine.__version__", f"0.{hvd.rank()}")
+    with pytest.raises(ExchangeError, match=r"version is 0\.0 on rank 0, but 0\.1"):
+        train(model, wrap(model, DGC()), hvd.rank(), [0])
