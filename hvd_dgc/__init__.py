@@ -3,6 +3,17 @@
 from hvd_dgc.compressor import DGC
 from hvd_dgc.errors import CheckpointError, ExchangeError
 from hvd_dgc.layerwise import LAMB, LARS
+from hvd_dgc.sync import AsyncSGD, GeoSGD, LocalSGD
 from hvd_dgc.version import __version__
 
-__all__ = ["DGC", "LAMB", "LARS", "CheckpointError", "ExchangeError", "__version__"]
+__all__ = [
+    "DGC",
+    "LAMB",
+    "LARS",
+    "AsyncSGD",
+    "CheckpointError",
+    "ExchangeError",
+    "GeoSGD",
+    "LocalSGD",
+    "__version__",
+]

@@ -1,7 +1,7 @@
 """Names the difference between ranks that should be doing the same thing."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 
 def encode(facts: Mapping[str, str]) -> bytes:
@@ -9,8 +9,12 @@ def encode(facts: Mapping[str, str]) -> bytes:
     return json.dumps(facts).encode() + b"\n"
 
 
-def first_difference(gathered: bytes) -> str | None:
-    ours, *others = map(json.loads, gathered.splitlines())
+def decode(gathered: bytes) -> list[Mapping[str, str]]:
+    return list(map(json.loads, gathered.splitlines()))
+
+
+def first_difference(by_rank: Sequence[Mapping[str, str]]) -> str | None:
+    ours, *others = by_rank
     for subject, fact in ours.items():
         for rank, theirs in enumerate(others, start=1):
             if theirs.get(subject) != fact:

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cache, cached_property, partial
+from functools import cache, cached_property, lru_cache
 from typing import Any
 
 from hvd_dgc import exclusion
@@ -67,13 +67,14 @@ class Engine:
         self.tensors = classify(parameters, self._options)
         self.slots = [slots_of(rule, tensor) for tensor in self.tensors]
         self.channel = f"dgc.{fingerprint([(t.shape, t.dtype) for t in self.tensors]) % 2**32:x}"
-        splits = self._splits(rank)
-        self.plans: dict[float, Plan] = {}
-        for _, sparsity in self.schedule.stages:
-            arguments = (rule, self.tensors, sparsity, workers)
-            sparse = partial(SplitPlan, rank=rank) if splits else GatherPlan
-            self.plans[sparsity] = sparse(*arguments) if sparsity else DensePlan(*arguments)
-            self.plans[sparsity].check_limits()  # refuses a job that is too large before it starts
+        self.plans = {
+            sparsity: plan_for(rule, self.tensors, options, sparsity, workers, rank)
+            if options and sparsity
+            else DensePlan(rule, self.tensors, sparsity, workers)
+            for _, sparsity in self.schedule.stages
+        }
+        for plan in self.plans.values():
+            plan.check_limits()  # refuses a job that is too large before it starts
 
     def plan(self, step: int) -> Plan:
         return self.plans[self.schedule.sparsity(step)]
@@ -97,20 +98,14 @@ class Engine:
             plan.run(kernels, communicator, self.channel)
 
     def description(self, step: int, *, with_names: bool = True) -> dict[str, str]:
-        """What all ranks must agree on. Keras numbers its names as a process makes layers."""
+        """What all ranks must agree on."""
         facts = {
             "the hvd-dgc version": __version__,
             "the optimizer": self.rule.name,
             "the sparsity schedule": str(self.schedule),
             "clip_norm": str(self.clip_norm),
-            "the number of trainable parameters": str(len(self.tensors)),
+            **describe(self.tensors, with_names=with_names),
         }
-        for index, t in enumerate(self.tensors):
-            facts[f"parameter {index}"] = (
-                f"{t.name if with_names else 'a tensor'} ({t.dtype.name}{list(t.shape)}, "
-                f"{'sparse' if t.compressed else 'dense by min_size or exclude'}, "
-                f"quantize={t.rounded})"
-            )
         hint = "after loading on one rank, broadcast the optimizer's state"
         return facts | {f"the number of steps taken ({hint})": str(step)}
 
@@ -124,14 +119,44 @@ class Engine:
         elif options.sparsity is None and rank == 0:
             say_once(f"DGC's sparsity for {self.rule.name} is {self.schedule}.")
 
-    def _splits(self, rank: int) -> bool:
-        """Splitting costs a second collective and a second selection, so it has to save much."""
-        if self.workers < MIN_WORKERS_TO_SPLIT or not (self._options and self._options.quantize):
-            return False
-        arguments = (self.rule, self.tensors, self.schedule.sparsities[-1], self.workers)
-        return (
-            GatherPlan(*arguments).received_bytes >= 3 * SplitPlan(*arguments, rank).received_bytes
+
+def plan_for(
+    rule: Rule,
+    tensors: Sequence[TensorSpec],
+    options: Options,
+    sparsity: float,
+    workers: int,
+    rank: int,
+) -> Plan:
+    """Splitting costs a second collective and a second selection, so it has to save much.
+
+    The last stage decides for all, since TensorFlow runs every sparse stage with one trace.
+    """
+    may_split = workers >= MIN_WORKERS_TO_SPLIT and options.quantize
+    last = options.schedule(rule).sparsities[-1]
+    if may_split and _splitting_pays(rule, tuple(tensors), last, workers):
+        return SplitPlan(rule, tensors, sparsity, workers, rank)
+    return GatherPlan(rule, tensors, sparsity, workers)
+
+
+@lru_cache(maxsize=1)
+def _splitting_pays(
+    rule: Rule, tensors: tuple[TensorSpec, ...], sparsity: float, workers: int
+) -> bool:
+    plan = (rule, tensors, sparsity, workers)
+    return GatherPlan(*plan).received_bytes >= 3 * SplitPlan(*plan, rank=0).received_bytes
+
+
+def describe(tensors: Sequence[TensorSpec], *, with_names: bool) -> dict[str, str]:
+    """Keras numbers its names as a process makes layers, so they may differ between ranks."""
+    facts = {"the number of trainable parameters": str(len(tensors))}
+    for index, t in enumerate(tensors):
+        facts[f"parameter {index}"] = (
+            f"{t.name if with_names else 'a tensor'} ({t.dtype.name}{list(t.shape)}, "
+            f"{'sparse' if t.compressed else 'dense by min_size or exclude'}, "
+            f"quantize={t.rounded})"
         )
+    return facts
 
 
 def classify(

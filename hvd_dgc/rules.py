@@ -45,3 +45,6 @@ _ADAM_MOMENTS = (
 _ADAM_WARM_UP = (0.75, 0.875, 0.9375, 0.97, 0.99)
 ADAM = Rule("Adam", _ADAM_MOMENTS, _ADAM_WARM_UP, adam=True)
 LAMB = Rule("LAMB", _ADAM_MOMENTS, _ADAM_WARM_UP, adam=True, adaptive=True)
+
+# LocalSGD and GeoSGD send seldom, so at 0.999 a value would wait longer than most runs last.
+WEIGHT_CHANGE = Rule("a change of the weights", (), _ADAM_WARM_UP)

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 from hvd_dgc._torch.communicator import TorchCommunicator
+from hvd_dgc.courier import Courier
 
 TIMEOUT = 30
 
@@ -73,6 +74,35 @@ class ThreadCommunicator(TorchCommunicator):
         assert array.is_contiguous()
         wait = self.share(name, array.clone())
         return lambda: sum(wait()) / (self.size if mean else 1)
+
+
+class ThreadHorovod:
+    """The few of Horovod's functions that a Courier calls."""
+
+    Sum = "sum"
+
+    def __init__(self, communicator):
+        self.rank, self.size = (lambda: communicator.rank), (lambda: communicator.size)
+        self.share = lambda name, value: communicator.share(name, copy.deepcopy(value))()
+
+    def allgather(self, tensor, name):
+        return torch.cat(self.share(name, tensor))
+
+    def allreduce(self, tensor, name, op):
+        return sum(self.share(name, tensor))
+
+    def broadcast(self, tensor, root, name):
+        return self.share(name, tensor)[root]
+
+    def alltoall(self, tensor, splits=None, name=None):
+        parts = tensor.chunk(self.size()) if splits is None else tensor.split(splits.tolist())
+        ours = [parts[self.rank()] for parts in self.share(name, parts)]
+        lengths = torch.tensor(list(map(len, ours)))
+        return torch.cat(ours) if splits is None else (torch.cat(ours), lengths)
+
+
+def courier_over(communicator):
+    return Courier(ThreadHorovod(communicator), torch.from_numpy)
 
 
 def on_ranks(size, function):

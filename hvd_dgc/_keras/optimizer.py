@@ -28,6 +28,13 @@ def name_of(variable: Any) -> str:
     return str(getattr(variable, "path", None) or variable.name.removesuffix(":0"))
 
 
+def spec_of(variable: Any, *, settings: int = 0, note: int = 1) -> TensorSpec:
+    dtype = keras.backend.standardize_dtype(variable.dtype)
+    if dtype not in DType.__members__:
+        raise TypeError(f"{name_of(variable)} is {dtype}, for which there are no kernels")
+    return TensorSpec(name_of(variable), tuple(variable.shape), DType[dtype], settings, note)
+
+
 def require_keras3(optimizer: Any) -> None:
     kind = f"{type(optimizer).__module__}.{type(optimizer).__name__}"
     if not isinstance(optimizer, keras.optimizers.Optimizer):
@@ -151,13 +158,8 @@ class Fused(OutsideXla, keras.optimizers.Optimizer):
 
     def _spec(self, index: int) -> TensorSpec:
         variable = self._trainable_variables[index]
-        dtype = keras.backend.standardize_dtype(variable.dtype)
-        if dtype not in DType.__members__:
-            raise TypeError(f"{name_of(variable)} is {dtype}, for which there are no kernels")
         variant = _VARIANTS.index((self._use_weight_decay(variable), self._flags[index]))
-        return TensorSpec(
-            name_of(variable), tuple(variable.shape), DType[dtype], variant, index + 1
-        )
+        return spec_of(variable, settings=variant, note=index + 1)
 
     # Keras calls these three in this order. The last one does the work of all.
 

@@ -6,10 +6,14 @@ They are made when the first of our optimizers is, and act on our optimizers onl
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, wraps
+from operator import attrgetter
 from typing import Any
 
 import keras
 import tensorflow as tf
+
+# What a loss scaler passes on to the optimizer inside it.
+_PUBLIC = ("is_server", "worker_rank", "worker_num", "serve", "finish", "stats", "record_loss")
 
 
 class OutsideXla:
@@ -31,6 +35,16 @@ class OutsideXla:
     def true_everywhere(self, flag: tf.Tensor) -> tf.Tensor:
         return flag
 
+    def record_loss(self, loss: Any) -> None:
+        """Keras passes each step's loss to `scale_loss`, and that passes it here."""
+
+    def skip_step(self) -> None:
+        """Called in place of `apply` when a loss scaler finds an overflow."""
+
+    def scale_loss(self, loss: Any) -> Any:
+        self.record_loss(loss)
+        return super().scale_loss(loss)  # type: ignore[misc]
+
 
 def unwrapped(optimizer: Any) -> Any:
     """The optimizer inside a LossScaleOptimizer."""
@@ -41,8 +55,12 @@ def unwrapped(optimizer: Any) -> Any:
 def _install() -> None:
     scaler = keras.optimizers.LossScaleOptimizer
     _override(scaler, "check_finite", _check_on_all_ranks)
+    _override(scaler, "scale_loss", _show_loss)
+    _override(scaler, "_stateful_handle_non_finite_grads", _show_overflow)
     _override(scaler, "save_own_variables", _save_scaler_alone)
     _override(scaler, "load_own_variables", _load_scaler_alone)
+    for name in _PUBLIC:
+        setattr(scaler, name, property(attrgetter(f"inner_optimizer.{name}")))
     _override(keras.Model, "make_train_function", _make_split_function)
 
 
@@ -62,6 +80,16 @@ def _override(cls: type, name: str, replacement: Callable[..., Any]) -> None:
 def _check_on_all_ranks(check_finite: Any, scaler: Any, grads: Any) -> Any:
     """A rank that overflowed skips the step, and would leave the others waiting in it."""
     return scaler.inner_optimizer.true_everywhere(check_finite(scaler, grads))
+
+
+def _show_loss(scale_loss: Any, scaler: Any, loss: Any) -> Any:
+    scaler.inner_optimizer.record_loss(loss)
+    return scale_loss(scaler, loss)
+
+
+def _show_overflow(lower_scale: Any, scaler: Any) -> None:
+    lower_scale(scaler)
+    scaler.inner_optimizer.skip_step()
 
 
 def _save_scaler_alone(_: Any, scaler: Any, store: Any) -> None:

@@ -22,13 +22,16 @@ from hvd_dgc.engine import AUDIT_PERIOD, Stats
 from hvd_dgc.errors import ExchangeError, MalformedPayloadError
 from hvd_dgc.exchange import TwoLevel
 from hvd_dgc.options import Options
+from hvd_dgc.roles import OnlyWorkers
 
 
-class DGCOptimizer(FusedOptimizer):
+class DGCOptimizer(OnlyWorkers, FusedOptimizer):
     """Trains with Deep Gradient Compression, by the settings of the optimizer that it wraps.
 
     The two share their parameter groups and state, so a scheduler may hold either.
     """
+
+    _communicator: TorchCommunicator
 
     def __init__(
         self,

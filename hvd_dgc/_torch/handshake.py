@@ -39,4 +39,4 @@ class Handshake:
         """Names the first difference between the ranks. All of them must call it."""
         facts = agreement.encode(binding.engine.description(binding.step))
         gathered = self._communicator.allgather_bytes(facts, "dgc.facts", binding.ledger.device)
-        return ExchangeError(agreement.first_difference(gathered) or otherwise)
+        return ExchangeError(agreement.first_difference(agreement.decode(gathered)) or otherwise)

@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from hvd_dgc._torch import state_dicts
 from hvd_dgc._torch.binding import LEDGER, STEP, Binding
+from hvd_dgc._torch.delegating import note_step
 from hvd_dgc._torch.methods import Method
 from hvd_dgc._torch.names import named_parameters_of
 from hvd_dgc._torch.state_dicts import StateDict
@@ -31,10 +32,7 @@ class FusedOptimizer(Optimizer):
             loss = closure() if closure else None
         with torch.no_grad():
             self._take_step()
-        wrapped = self._wrapped
-        while wrapped is not None:
-            wrapped._opt_called = True  # type: ignore[attr-defined]  # or its schedulers would warn
-            wrapped = getattr(wrapped, "_wrapped", None)
+        note_step(self)
         return loss
 
     def share_groups_with(self, optimizer: Optimizer) -> None:

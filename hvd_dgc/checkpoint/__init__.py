@@ -4,18 +4,19 @@ Rank 0 holds one other rank's array at a time. An array that is the same everywh
 """
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hvd_dgc.checkpoint import file
-from hvd_dgc.checkpoint.courier import Bytes, Courier
+from hvd_dgc.courier import Bytes, Courier
+from hvd_dgc.errors import CheckpointError
 from hvd_dgc.state import Resize
 
 Arrays = dict[str, NDArray[Any]]
@@ -23,90 +24,113 @@ Arrays = dict[str, NDArray[Any]]
 
 @dataclass
 class Snapshot:
-    """One rank's state. `structure` is JSON, and the same on all ranks."""
+    """One rank's state. `structure` is JSON, and the same on all workers."""
 
     structure: Any = None
     arrays: Arrays = field(default_factory=dict)
     resize: dict[str, Resize] = field(default_factory=dict)  # by default, Resize.COPY_BY_RANK
+    server_structure: Any = None  # in a loaded one, what this rank saved as a server
+
+
+class Place(NamedTuple):
+    """A rank that is neither a worker nor a server with state of its own saves nothing."""
+
+    worker: int | None  # on two levels, the workers are hosts
+    server: int | None = None
+    servers: int = 0  # the number that have state of their own
 
 
 def save(
     path: str | PathLike[str],
     courier: Courier,
     framework: str,
-    worker: int,
+    place: Place,
     take: Callable[[], Snapshot],
 ) -> None:
-    """`worker` is this rank's number among the workers, which on two levels are hosts."""
+    """The workers' snapshots must hold the same arrays. A server's holds its optimizer alone."""
+    snapshot = Snapshot()
+    entries: list[dict[str, Any]] = []
     with courier.attempt("collect its state"):
-        snapshot = take()
+        if place.worker is not None or place.server is not None:
+            snapshot = take()
         entries = [
             {
                 "name": name,
                 "dtype": array.dtype.str,
                 "shape": array.shape,
                 "resize": snapshot.resize.get(name, Resize.COPY_BY_RANK).name,
+                "server": place.server,
             }
             for name, array in snapshot.arrays.items()
         ]
-    courier.raise_failures()
-    workers, outlines = zip(*courier.gather([worker, _digest(repr(entries).encode())]), strict=True)
+    courier.raise_failures(CheckpointError)
+    reports = courier.gather([place, _digest(repr(entries).encode())])
+    places = [Place(*theirs) for theirs, _ in reports]
+    workers = {rank: p.worker for rank, p in enumerate(places) if p.worker is not None}
+    servers = [rank for rank, p in enumerate(places) if p.server is not None]
+    first = min(workers)
     with courier.attempt("save"):
-        if outlines[courier.rank] != outlines[0]:
-            raise ValueError("its model or optimizer holds other arrays than rank 0's")
-    courier.raise_failures()
+        if courier.rank in workers and reports[courier.rank][1] != reports[first][1]:
+            raise ValueError(f"its model or optimizer holds other arrays than rank {first}'s")
+    courier.raise_failures(CheckpointError)
 
-    buffers = [np.ascontiguousarray(a).reshape(-1).view(np.uint8) for a in snapshot.arrays.values()]
-    for entry, buffer in zip(entries, buffers, strict=True):
-        differs = len(set(courier.gather(_digest(buffer.data)))) > 1
-        holders = _holders(Resize[str(entry["resize"])], workers)
-        entry["ranks"] = [ranks[0] for ranks in holders] if differs else [0]
-
-    task = f"write {path}"
-    with ExitStack() as stack:
-        if courier.rank == 0:
-            with courier.attempt(task):
-                manifest = {
-                    "framework": framework,
-                    "structure": snapshot.structure,
-                    "arrays": entries,
-                }
-                writer = stack.enter_context(closing(file.Writer(Path(path), manifest)))
-        for index, (entry, own) in enumerate(zip(entries, buffers, strict=True)):
-            for rank in entry["ranks"]:
-                buffer = own if courier.rank == rank else np.empty_like(own)
-                courier.send(buffer, rank, 0)
-                if courier.rank == 0 and not courier.has_failed:
-                    with courier.attempt(task):
-                        writer.write(file.member(index, rank), buffer)
-        if courier.rank == 0 and not courier.has_failed:
-            with courier.attempt(task):
-                writer.finish()
-    courier.raise_failures()
+    speaks = courier.rank in (first, *servers)
+    outlines = courier.gather([snapshot.structure, entries] if speaks else None)
+    buffers = {
+        (place.server, name): np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+        for name, array in snapshot.arrays.items()
+    }
+    entries = [entry for rank in (first, *servers) for entry in outlines[rank][1]]
+    digests = courier.gather([_digest(buffer.data) for buffer in buffers.values()])
+    for index, entry in enumerate(entries):
+        if entry["server"] is not None:
+            entry["ranks"] = [servers[entry["server"]]]
+        elif len({digests[rank][index] for rank in workers}) > 1:
+            entry["ranks"] = [ranks[0] for ranks in _holders(Resize[entry["resize"]], workers)]
+        else:
+            entry["ranks"] = [first]
+    manifest = {
+        "framework": framework,
+        "structure": outlines[first][0],
+        "servers": [outlines[rank][0] for rank in servers],
+        "arrays": entries,
+    }
+    _write(Path(path), courier, manifest, buffers)
 
 
 def load(
     path: str | PathLike[str],
     courier: Courier,
     framework: str,
-    worker: int,
+    place: Place,
     restore: Callable[[Snapshot], None],
 ) -> None:
-    """Calls `restore` only when every rank has all of its arrays."""
+    """Calls `restore` only when every rank has all of its arrays.
+
+    A server gets a worker's snapshot, in which its own arrays replace those of the same name.
+    """
     task, manifest = f"read {path}", None
     with ExitStack() as stack:
         if courier.rank == 0:
             with courier.attempt(task):
                 reader = stack.enter_context(closing(file.Reader(Path(path), framework)))
                 manifest = reader.manifest
-        courier.raise_failures()
-        workers, (manifest, *_) = zip(*courier.gather([worker, manifest]), strict=True)
+                _check_servers(manifest, place.servers)
+        courier.raise_failures(CheckpointError)
+        places, (manifest, *_) = zip(*courier.gather([place, manifest]), strict=True)
+        workers = {rank: rank if w is None else w for rank, (w, _, _) in enumerate(places)}
         snapshot = Snapshot(manifest["structure"])
+        if place.server in range(len(manifest["servers"])):
+            snapshot.server_structure = manifest["servers"][place.server]
         for index, entry in enumerate(manifest["arrays"]):
-            resize = Resize[entry["resize"]]
-            holders = (
-                _holders(resize, workers) if len(entry["ranks"]) > 1 else [range(courier.size)]
-            )
+            if entry["server"] is not None:
+                holders = [
+                    [r for r, (_, server, _) in enumerate(places) if server == entry["server"]]
+                ]
+            elif len(entry["ranks"]) > 1:
+                holders = _holders(Resize[entry["resize"]], workers)
+            else:
+                holders = [list(workers)]
             for holder, ranks in enumerate(holders):
                 buffer = np.zeros(file.byte_count(entry), np.uint8)
                 if courier.rank == 0:
@@ -120,16 +144,48 @@ def load(
                     snapshot.arrays[entry["name"]] = buffer.view(entry["dtype"]).reshape(
                         entry["shape"]
                     )
-    courier.raise_failures()
+    courier.raise_failures(CheckpointError)
     with courier.attempt(f"load {path}"):
         restore(snapshot)
-    courier.raise_failures()
+    courier.raise_failures(CheckpointError)
 
 
-def _holders(resize: Resize, workers: tuple[int, ...]) -> list[Any]:
+def _write(
+    path: Path, courier: Courier, manifest: dict[str, Any], buffers: dict[Any, Bytes]
+) -> None:
+    task = f"write {path}"
+    with ExitStack() as stack:
+        if courier.rank == 0:
+            with courier.attempt(task):
+                writer = stack.enter_context(closing(file.Writer(path, manifest)))
+        for index, entry in enumerate(manifest["arrays"]):
+            for rank in entry["ranks"]:
+                if courier.rank == rank:
+                    buffer = buffers[entry["server"], entry["name"]]
+                else:
+                    buffer = np.empty(file.byte_count(entry), np.uint8)
+                courier.send(buffer, rank, 0)
+                if courier.rank == 0 and not courier.has_failed:
+                    with courier.attempt(task):
+                        writer.write(file.member(index, rank), buffer)
+        if courier.rank == 0 and not courier.has_failed:
+            with courier.attempt(task):
+                writer.finish()
+    courier.raise_failures(CheckpointError)
+
+
+def _check_servers(manifest: dict[str, Any], servers: int) -> None:
+    """An optimizer's moments cannot be dealt out again. One without any has nothing to lose."""
+    saved = len(manifest["servers"])
+    held = any(entry["server"] is not None and entry["shape"] for entry in manifest["arrays"])
+    if held and saved != servers:
+        raise ValueError(f"its optimizer state needs sync=AsyncSGD(servers={saved})")
+
+
+def _holders(resize: Resize, workers: Mapping[int, int]) -> list[list[int]]:
     """The ranks, in groups that hold the same array."""
     groups: dict[int, list[int]] = {}
-    for rank, worker in enumerate(workers):
+    for rank, worker in workers.items():
         groups.setdefault(worker if resize.by_worker else rank, []).append(rank)
     return list(groups.values())
 

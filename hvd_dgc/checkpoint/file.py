@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from hvd_dgc.checkpoint.courier import Bytes
+from hvd_dgc.courier import Bytes
 
 FORMAT = "hvd-dgc checkpoint"
-VERSION = 1
+VERSION = 2
 _MANIFEST = "manifest.json"
 
 
@@ -72,7 +72,9 @@ class Reader:
             )
         if self.manifest["framework"] != framework:
             raise ValueError(f"it was saved from {self.manifest['framework']}, not {framework}")
+        self.manifest.setdefault("servers", [])  # version 1 knew of none
         for index, entry in enumerate(self.manifest["arrays"]):
+            entry.setdefault("server", None)
             sizes = {
                 self._archive.getinfo(member(index, rank)).file_size for rank in entry["ranks"]
             }

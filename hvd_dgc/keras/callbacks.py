@@ -13,6 +13,7 @@ from horovod.tensorflow.keras.callbacks import BestModelCheckpoint as BestModelC
 from hvd_dgc import checks
 from hvd_dgc._keras.optimizer import Fused
 from hvd_dgc._keras.patches import unwrapped
+from hvd_dgc._keras.sync import Synced, has_servers
 from hvd_dgc.tensorflow import broadcasting
 from hvd_dgc.tensorflow.compressed import Compressed
 
@@ -43,6 +44,12 @@ class MetricAverageCallback(keras.callbacks.Callback):
     def __init__(self, device: str = "") -> None:
         super().__init__()
         self.device = device
+
+    def on_train_begin(self, logs: Logs = None) -> None:
+        if has_servers(self.model.optimizer):
+            raise ValueError(
+                "MetricAverageCallback would wait for the servers, which are not in fit."
+            )
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         if not logs:
@@ -192,8 +199,11 @@ def _steps_per_epoch(callback: Any) -> int:
     )
 
 
-def _compressed_optimizer(callback: Any) -> Compressed:
+def _compressed_optimizer(callback: Any) -> Compressed | Synced:
     optimizer = unwrapped(callback.model.optimizer)
-    if not isinstance(optimizer, Compressed):
+    if not (
+        isinstance(optimizer, Compressed)
+        or (isinstance(optimizer, Synced) and optimizer.cadence.dgc)
+    ):
         raise TypeError(f"{type(callback).__name__} needs an optimizer with compression=DGC(...).")
     return optimizer

@@ -11,6 +11,7 @@ import keras
 import tensorflow as tf
 
 from hvd_dgc._keras.state import raw
+from hvd_dgc._keras.sync import has_servers
 from hvd_dgc.errors import ExchangeError
 
 Companion = Callable[[int, hvd.ProcessSet], None]
@@ -60,6 +61,8 @@ def before_first_step(
     It waits for the first batch: other callbacks may still load weights, and a model may need
     data to make its variables.
     """
+    if has_servers(model.optimizer):
+        return  # they are not in `fit`, and training with them starts from rank 0's model anyway
     # BackupAndRestore has set this already if it comes first among the callbacks.
     model._initial_epoch = hvd.broadcast_object(model._initial_epoch, root_rank, name="dgc_epoch")
     train_function = model.train_function

@@ -5,12 +5,13 @@ import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import horovod.tensorflow as hvd
 import tensorflow as tf
 
+from hvd_dgc.courier import POST, Courier
 from hvd_dgc.exchange import Pending
 
 _opened: Counter[int] = Counter()
@@ -128,3 +129,28 @@ class HorovodCommunicator:
             "ignore_name_scope": True,
             "process_set": self.process_set,
         }
+
+
+class KerasCourier(Courier):
+    """Eager collectives of one kind share a name, so those of two threads would collide.
+
+    The post's stay eager, since a step that waits for it may hold the only thread for graphs.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(hvd, tf.constant)
+
+    def _trade(self, joined: tf.Tensor, lengths: tf.Tensor, name: str) -> Any:
+        if name == POST:
+            return super()._trade(joined, lengths, name)
+        return _named_alltoall(name)(joined, lengths)
+
+
+@cache
+def _named_alltoall(name: str) -> Any:
+    def alltoall(joined: tf.Tensor, lengths: tf.Tensor) -> Any:
+        with tf.device("CPU"):
+            return hvd.alltoall(joined, lengths, name=name, ignore_name_scope=True)
+
+    signature = tf.TensorSpec([None], tf.uint8), tf.TensorSpec([None], tf.int32)
+    return tf.function(alltoall, autograph=False).get_concrete_function(*signature)

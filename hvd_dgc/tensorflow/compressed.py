@@ -1,7 +1,7 @@
 """The Keras optimizer that `compression=DGC(...)` gives."""
 
 from collections.abc import Sequence
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any
 
 import horovod.tensorflow as hvd
@@ -84,7 +84,8 @@ class Compressed(Distributed, Fused):
         """Once, before the first step is traced or run. Later differences show in the payloads."""
         with tf.init_scope():
             facts = agreement.encode(engine.description(int(self._state.step), with_names=False))
-        if difference := agreement.first_difference(self._communicator.allgather_bytes(facts)):
+        by_rank = agreement.decode(self._communicator.allgather_bytes(facts))
+        if difference := agreement.first_difference(by_rank):
             raise ExchangeError(difference)
         self._has_compared = True
 
@@ -139,12 +140,5 @@ class Compressed(Distributed, Fused):
                 value = tf.where(root_step <= first_sparse, common, value)
             variable.assign(value)
 
-    def _saved_options(self) -> dict[str, Any]:
-        options = {field.name: getattr(self._options, field.name) for field in fields(Options)}
-        named = [(name_of(variable), variable) for variable in self._trainable_variables]
-        if self.built:
-            # Positions, since a predicate cannot be saved and a loaded model may have other names.
-            options["exclude"] = exclusion.excluded(options["exclude"], named)
-        elif options["exclude"]:
-            raise ValueError("Call optimizer.build(model.trainable_variables) before saving.")
-        return options
+    def _saved_arguments(self) -> dict[str, Any]:
+        return {"dgc": self._saved_options(self._options)}

@@ -1,44 +1,21 @@
 """What `DistributedOptimizer` puts before a Keras optimizer's own class."""
 
-import json
-from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any
 
 import horovod.tensorflow as hvd
 import tensorflow as tf
 
 from hvd_dgc._keras.optimizer import Fused
-from hvd_dgc._keras.patches import OutsideXla
+from hvd_dgc._keras.wrapper import Aggregation, Wrapper
 from hvd_dgc.engine import Engine
 from hvd_dgc.exchange import TwoLevel
-from hvd_dgc.state import FORMAT_VERSION
+from hvd_dgc.roles import OnlyWorkers
 from hvd_dgc.tensorflow import broadcasting
 from hvd_dgc.tensorflow.communicator import HorovodCommunicator
 
-ASSET = "hvd_dgc.json"
 
-
-@dataclass(frozen=True)
-class Aggregation:
-    """The arguments of DistributedOptimizer that change the arithmetic."""
-
-    op: int
-    backward_passes_per_step: int
-    average_aggregated_gradients: bool
-
-    def gain(self, size: int) -> float:
-        """The factor on a mean over the passes and ranks. Horovod sums the passes by default."""
-        passes = 1 if self.average_aggregated_gradients else self.backward_passes_per_step
-        return float(passes * (size if self.op == hvd.Sum else 1))
-
-
-class Distributed(OutsideXla):
+class Distributed(OnlyWorkers, Wrapper):
     """What the dense and the compressed optimizer share."""
-
-    # Keras's own.
-    _trainable_variables: list[Any]
-    gradient_accumulation_steps: int | None
 
     def connect(
         self,
@@ -47,7 +24,9 @@ class Distributed(OutsideXla):
         aggregation: Aggregation,
     ) -> None:
         self._communicator, self._two_level = communicator, two_level
-        self._aggregation, self._gain = aggregation, aggregation.gain(communicator.size)
+        self._aggregation, self._gain = aggregation, aggregation.pass_gain
+        if aggregation.op == hvd.Sum:
+            self._gain *= communicator.size
         workers = two_level or communicator
         self._rank = communicator.rank
         self.__dict__["_place"] = (workers.rank, workers.size)  # Keras would wrap a tuple
@@ -77,24 +56,6 @@ class Distributed(OutsideXla):
     def broadcast_before_first_step(self, model: Any, root_rank: int) -> None:
         """Takes over from Horovod's own BroadcastGlobalVariablesCallback."""
         broadcasting.before_first_step(model, root_rank)
-
-    def get_config(self) -> dict[str, Any]:
-        """That of the wrapped optimizer, so that a saved model also opens without this package."""
-        passes = self._aggregation.backward_passes_per_step
-        own_steps = (self.gradient_accumulation_steps or 1) // passes
-        config: dict[str, Any] = super().get_config()  # type: ignore[misc]
-        return config | {"gradient_accumulation_steps": own_steps if own_steps > 1 else None}
-
-    def save_assets(self, folder: str) -> None:
-        record = {
-            "version": FORMAT_VERSION,
-            "arguments": asdict(self._aggregation),
-            "dgc": self._saved_options(),
-        }
-        Path(folder, ASSET).write_text(json.dumps(record))
-
-    def _saved_options(self) -> dict[str, Any] | None:
-        return None
 
 
 class Dense(Distributed):

@@ -8,6 +8,7 @@ from horovod.tensorflow.elastic import TensorFlowState as TensorFlowState
 from horovod.tensorflow.elastic import run as run
 
 from hvd_dgc._keras.patches import unwrapped
+from hvd_dgc._keras.sync import Synced
 from hvd_dgc.tensorflow import checkpoints
 from hvd_dgc.tensorflow.broadcasting import broadcast_variables
 from hvd_dgc.tensorflow.distributed import Distributed
@@ -37,6 +38,8 @@ class TensorFlowKerasState(ObjectState):
 
     def sync(self) -> None:
         broadcast_variables([*self.model.weights, *self.optimizer.variables], root_rank=0)
+        if isinstance(optimizer := unwrapped(self.optimizer), Synced):
+            optimizer.cadence.restart()
         self._snapshot = checkpoints.take(self.model, self.optimizer)
         super().sync()
 

@@ -11,9 +11,10 @@ from typing import Any
 import horovod.tensorflow as hvd
 import keras
 
+from hvd_dgc._keras.wrapper import ASSET
 from hvd_dgc.compressor import DGC
 from hvd_dgc.state import check_version
-from hvd_dgc.tensorflow.distributed import ASSET
+from hvd_dgc.sync.options import KINDS
 from hvd_dgc.tensorflow.wrapping import DistributedOptimizer
 
 
@@ -25,7 +26,7 @@ def load_model(
 ) -> Any:
     """Loads a `.keras` file and makes its optimizer distributed. It is not a collective.
 
-    By default the optimizer has the DGC options that it was saved with, or no compression.
+    By default the optimizer has the `sync` and the DGC options that it was saved with.
     """
     objects = {cls.__name__: cls for cls in custom_optimizers or ()} | dict(custom_objects or {})
     import_module("hvd_dgc._keras.layerwise")  # registers LARS and LAMB with Keras
@@ -47,6 +48,8 @@ def load_model(
             "This file's optimizer state is DGC's. Pass compression=DGC(...), or none."
         )
     arguments = record.get("arguments", {})
+    if sync := record.get("sync"):
+        arguments["sync"] = KINDS[sync["kind"]](**sync["options"])
     model.optimizer = DistributedOptimizer(
         model.optimizer, compression=compression or hvd.Compression.none, **arguments
     )

@@ -9,11 +9,15 @@ import keras
 from hvd_dgc import checks
 from hvd_dgc._keras import methods
 from hvd_dgc._keras.optimizer import Fused, keras_variables, rebuilt, require_keras3
+from hvd_dgc._keras.sync import Synced
+from hvd_dgc._keras.wrapper import Aggregation
 from hvd_dgc.compressor import DGC
 from hvd_dgc.exchange import TwoLevel
-from hvd_dgc.tensorflow.communicator import HorovodCommunicator
+from hvd_dgc.sync import Sync, check_arguments
+from hvd_dgc.tensorflow import checkpoints
+from hvd_dgc.tensorflow.communicator import HorovodCommunicator, KerasCourier
 from hvd_dgc.tensorflow.compressed import Compressed
-from hvd_dgc.tensorflow.distributed import Aggregation, Dense, DenseFused, Distributed
+from hvd_dgc.tensorflow.distributed import Dense, DenseFused, Distributed
 from hvd_dgc.topology import Hosts
 
 
@@ -32,17 +36,19 @@ def DistributedOptimizer(
     groups: Any = None,
     process_set: hvd.ProcessSet = hvd.global_process_set,
     scale_local_gradients: bool = True,
+    sync: Sync | None = None,
 ) -> Any:
     """A copy of a Keras 3 optimizer that averages over the workers, with or without `DGC(...)`.
 
-    The arguments are Horovod's. No variable is local, so `scale_local_gradients` has none to scale.
+    All arguments but `sync` are Horovod's. No variable is local, so `scale_local_gradients` has
+    none to scale.
     """
     arguments = dict(locals())
     require_keras3(optimizer)
     if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
         inner = DistributedOptimizer(**arguments | {"optimizer": optimizer.inner_optimizer})
         return _scaled_like(optimizer, inner)
-    if isinstance(optimizer, Distributed):
+    if isinstance(optimizer, Distributed | Synced):
         raise TypeError("This optimizer is distributed already.")
     if num_groups or groups:
         raise ValueError("groups and num_groups are not supported with Keras 3.")
@@ -50,7 +56,12 @@ def DistributedOptimizer(
     factor = checks.predivide_factor(hvd, op, gradient_predivide_factor)
 
     compresses = isinstance(compression, DGC)
-    mixin = Compressed if compresses else DenseFused if isinstance(optimizer, Fused) else Dense
+    mixin: type = (
+        Compressed if compresses else DenseFused if isinstance(optimizer, Fused) else Dense
+    )
+    if sync is not None:
+        check_arguments(hvd, arguments)
+        mixin = Synced
     accumulation = (optimizer.gradient_accumulation_steps or 1) * passes
     cls: type = type(optimizer)
     wrapped = rebuilt(
@@ -59,19 +70,22 @@ def DistributedOptimizer(
         name=name or optimizer.name,
         gradient_accumulation_steps=accumulation if accumulation > 1 else None,
     )
-    dense_compression = hvd.Compression.none if compresses else compression
-    transport = (dense_compression, factor, sparse_as_dense, device_dense, device_sparse)
-    two_level = None
-    if compresses and (hosts := Hosts.find(hvd, process_set, compression.hierarchical)):
-        host, leaders = (HorovodCommunicator(x, *transport) for x in (hosts.own, hosts.leaders))
-        two_level = TwoLevel(host, leaders, hosts.index, hosts.count)
-    wrapped.connect(
-        HorovodCommunicator(lambda: process_set, *transport),
-        two_level,
-        Aggregation(op, passes, average_aggregated_gradients),
-    )
-    if compresses:
-        wrapped._method, wrapped._options = _method_of(optimizer), compression
+    aggregation = Aggregation(op, passes, average_aggregated_gradients)
+    if sync is not None:
+        dgc = compression if compresses else None
+        wrapped.connect(sync, dgc, KerasCourier(), aggregation, checkpoints.attend)
+    else:
+        dense_compression = hvd.Compression.none if compresses else compression
+        transport = (dense_compression, factor, sparse_as_dense, device_dense, device_sparse)
+        two_level = None
+        if compresses and (hosts := Hosts.find(hvd, process_set, compression.hierarchical)):
+            host, leaders = (HorovodCommunicator(x, *transport) for x in (hosts.own, hosts.leaders))
+            two_level = TwoLevel(host, leaders, hosts.index, hosts.count)
+        wrapped.connect(
+            HorovodCommunicator(lambda: process_set, *transport), two_level, aggregation
+        )
+        if compresses:
+            wrapped._method, wrapped._options = _method_of(optimizer), compression
     if optimizer.built:
         _continue(wrapped, optimizer)
     return wrapped

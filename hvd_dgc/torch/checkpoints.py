@@ -13,48 +13,73 @@ from torch.optim import Optimizer
 from hvd_dgc import checkpoint
 from hvd_dgc._torch import state_dicts
 from hvd_dgc._torch.distributed import DGCOptimizer
-from hvd_dgc.checkpoint import Snapshot
-from hvd_dgc.checkpoint.courier import Courier
+from hvd_dgc._torch.sync import SyncOptimizer
+from hvd_dgc.checkpoint import Place, Snapshot
 from hvd_dgc.state import THIS_PROCESS, Resize, resize_of
+from hvd_dgc.torch.communicator import TorchCourier
 
 
 def save_checkpoint(path: str | PathLike[str], model: nn.Module, optimizer: Optimizer) -> None:
     """Saves every rank's model and optimizer to one file on rank 0. Call it on all ranks."""
+    if isinstance(optimizer, SyncOptimizer):
+        optimizer.cadence.before_checkpoint(str(path), saving=True)
+    _save(path, model, optimizer)
 
+
+def load_checkpoint(path: str | PathLike[str], model: nn.Module, optimizer: Optimizer) -> None:
+    """Loads what `save_checkpoint` wrote, at any number of ranks. Call it on all ranks."""
+    if isinstance(optimizer, SyncOptimizer):
+        optimizer.cadence.before_checkpoint(str(path), saving=False)
+    _load(path, model, optimizer)
+
+
+def attend(path: str, optimizer: Optimizer, saving: bool) -> None:
+    """The part of a rank that is in `serve` or `finish`."""
+    (_save if saving else _load)(path, None, optimizer)
+
+
+def _save(path: str | PathLike[str], model: nn.Module | None, optimizer: Optimizer) -> None:
     def take() -> Snapshot:
         snapshot = Snapshot()
-        state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+        state = {} if model is None or place.worker is None else {"model": model.state_dict()}
+        state["optimizer"] = optimizer.state_dict()
         if isinstance(optimizer, DGCOptimizer):
             state["window"] = optimizer.window_state(with_gradients=any(accumulating))
         snapshot.structure = _encode(state, snapshot, ())
         return snapshot
 
-    courier = Courier(hvd, torch.from_numpy)
+    courier, place = TorchCourier(), _place(optimizer, model)
     accumulating = courier.gather(isinstance(optimizer, DGCOptimizer) and optimizer.is_accumulating)
-    checkpoint.save(path, courier, "torch", _worker(optimizer), take)
+    checkpoint.save(path, courier, "torch", place, take)
 
 
-def load_checkpoint(path: str | PathLike[str], model: nn.Module, optimizer: Optimizer) -> None:
-    """Loads what `save_checkpoint` wrote, at any number of ranks. Call it on all ranks."""
-
+def _load(path: str | PathLike[str], model: nn.Module | None, optimizer: Optimizer) -> None:
     def restore(snapshot: Snapshot) -> None:
         state = _decode(snapshot.structure, snapshot)
-        _check_fit(state["model"], model.state_dict())
+        state |= _decode(snapshot.server_structure, snapshot) or {}
+        if model is not None:
+            _check_fit(state["model"], model.state_dict())
         if extra := state["optimizer"].get(state_dicts.KEY):
             if extra["local"] and not isinstance(optimizer, DGCOptimizer):
                 raise ValueError("it holds DGC's state, and this optimizer has no DGC")
             extra["process"] = THIS_PROCESS  # each rank has been given its own share
         optimizer.load_state_dict(state["optimizer"])
-        model.load_state_dict(state["model"])
+        if model is not None:
+            model.load_state_dict(state["model"])
         if isinstance(optimizer, DGCOptimizer) and "window" in state:
             optimizer.load_window_state(state["window"])
+        if isinstance(optimizer, SyncOptimizer):
+            optimizer.cadence.after_loading()
 
-    checkpoint.load(path, Courier(hvd, torch.from_numpy), "torch", _worker(optimizer), restore)
+    checkpoint.load(path, TorchCourier(), "torch", _place(optimizer, model), restore)
 
 
-def _worker(optimizer: Optimizer) -> int:
+def _place(optimizer: Optimizer, model: nn.Module | None) -> Place:
+    if isinstance(optimizer, SyncOptimizer):
+        place = optimizer.cadence.place
+        return place._replace(worker=None) if model is None else place
     two_level = optimizer.two_level if isinstance(optimizer, DGCOptimizer) else None
-    return int(two_level.rank if two_level else hvd.rank())
+    return Place(two_level.rank if two_level else hvd.rank())
 
 
 def _check_fit(saved: dict[str, Any], current: dict[str, Any]) -> None:

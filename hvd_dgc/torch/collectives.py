@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from hvd_dgc._torch.distributed import DGCOptimizer
 from hvd_dgc.compressor import DGC
 from hvd_dgc.torch.communicator import HorovodCommunicator, as_words
 
@@ -52,7 +51,7 @@ def broadcast_optimizer_state(
     optimizer: Optimizer, root_rank: int, model: torch.nn.Module | None = None
 ) -> None:
     """Broadcasts an optimizer's state. Under DGC, each rank keeps its own residual."""
-    if isinstance(optimizer, DGCOptimizer):
+    if hasattr(optimizer, "broadcast_state"):
         optimizer.broadcast_state(root_rank)
     else:
         hvd.broadcast_optimizer_state(optimizer, root_rank, model)

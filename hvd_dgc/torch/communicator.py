@@ -1,16 +1,21 @@
 """Horovod as the transport."""
 
+import time
 from collections.abc import Callable
 from typing import Any
 
 import horovod.torch as hvd
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_map_only
 
 from hvd_dgc._torch.communicator import TorchCommunicator
 from hvd_dgc._torch.tensors import in_memory_order
+from hvd_dgc.courier import Courier
 from hvd_dgc.exchange import Pending
+
+SHORTEST_POLL, LONGEST_POLL = 0.0005, 0.005  # seconds
 
 
 class HorovodCommunicator(TorchCommunicator):
@@ -69,6 +74,22 @@ class HorovodCommunicator(TorchCommunicator):
             process_set=self._process_set(),
         )
         return lambda: hvd.synchronize(handle)
+
+
+class TorchCourier(Courier):
+    def __init__(self) -> None:
+        super().__init__(hvd, torch.from_numpy)
+
+    def _add_up(self, piece: NDArray[Any], name: str) -> None:
+        hvd.allreduce_(torch.from_numpy(piece), name=name, op=hvd.Sum)
+
+    def _trade(self, joined: Tensor, lengths: Tensor, name: str) -> Any:
+        handle = hvd.alltoall_async(joined, lengths, name)
+        pause = SHORTEST_POLL
+        while not hvd.poll(handle):  # `synchronize` would spin
+            time.sleep(pause)
+            pause = min(1.25 * pause, LONGEST_POLL)
+        return hvd.synchronize(handle)
 
 
 def as_words(tensor: Tensor) -> Tensor:

@@ -9,10 +9,14 @@ from torch.optim import Optimizer
 
 from hvd_dgc import checks
 from hvd_dgc._torch.distributed import DGCOptimizer
+from hvd_dgc._torch.sync import SyncOptimizer
 from hvd_dgc.compressor import DGC
 from hvd_dgc.exchange import TwoLevel
+from hvd_dgc.roles import OnlyWorkers
+from hvd_dgc.sync import Sync, check_arguments
 from hvd_dgc.topology import Hosts
-from hvd_dgc.torch.communicator import HorovodCommunicator
+from hvd_dgc.torch import checkpoints
+from hvd_dgc.torch.communicator import HorovodCommunicator, TorchCourier
 
 
 def DistributedOptimizer(
@@ -26,14 +30,23 @@ def DistributedOptimizer(
     groups: int | list[list[Tensor]] | None = None,
     sparse_as_dense: bool = False,
     process_set: hvd.ProcessSet = hvd.global_process_set,
+    sync: Sync | None = None,
 ) -> Any:
-    """Horovod's `DistributedOptimizer`, which also takes `compression=DGC(...)`.
+    """Horovod's `DistributedOptimizer`, which also takes `compression=DGC(...)` and `sync`.
 
     With DGC, sparse gradients are always made dense, as `sparse_as_dense=True` asks: they are
     added to a dense residual, and only its largest values travel.
     """
     if compression is DGC:
         raise TypeError("Pass an instance: compression=DGC().")
+    if sync is not None:
+        check_arguments(hvd, locals())
+        checks.whole_number("backward_passes_per_step", backward_passes_per_step, least=1)
+        dgc = compression if isinstance(compression, DGC) else None
+        transports = TorchCourier(), HorovodCommunicator(lambda: process_set)
+        return SyncOptimizer(
+            optimizer, sync, dgc, *transports, named_parameters, checkpoints.attend
+        )
     if not isinstance(compression, DGC):
         dense = hvd.DistributedOptimizer(
             optimizer,
@@ -48,6 +61,7 @@ def DistributedOptimizer(
             process_set,
         )
         _accept_set_to_none(type(dense))
+        _give_roles(dense, HorovodCommunicator(lambda: process_set))
         return dense
 
     if num_groups or groups:
@@ -78,3 +92,10 @@ def _accept_set_to_none(cls: Any) -> None:
         super(cls, self).zero_grad(set_to_none)
 
     cls.zero_grad = zero_grad
+
+
+def _give_roles(optimizer: Any, communicator: HorovodCommunicator) -> None:
+    optimizer._communicator = communicator
+    for name, member in vars(OnlyWorkers).items():
+        if not name.startswith("_"):
+            setattr(type(optimizer), name, member)

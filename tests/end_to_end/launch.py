@@ -9,7 +9,9 @@ import psutil
 ROOT = Path(__file__).parents[2]
 
 
-def horovodrun(ranks, *arguments, two_hosts=False, launcher=(), tools=None, timeout=300):
+def horovodrun(
+    ranks, *arguments, two_hosts=False, launcher=(), tools=None, succeeds=True, timeout=300
+):
     """Runs Python with these arguments on each rank, and returns all output."""
     program = Path(sys.executable).with_name("horovodrun")
     start = [Path(__file__).with_name("two_hosts.sh"), program] if two_hosts else [program]
@@ -29,7 +31,7 @@ def horovodrun(ranks, *arguments, two_hosts=False, launcher=(), tools=None, time
             with suppress(psutil.NoSuchProcess):
                 process.kill()
         raise AssertionError(f"timed out:\n{job.communicate()[0]}") from None
-    assert job.returncode == 0, output
+    assert (job.returncode == 0) == succeeds, output
     return output
 
 

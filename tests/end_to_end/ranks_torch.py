@@ -8,8 +8,7 @@ import pytest
 import torch
 
 import hvd_dgc.torch as hvd
-from hvd_dgc import DGC, LAMB, LARS, ExchangeError
-from hvd_dgc.engine import Engine
+from hvd_dgc import DGC, LAMB, LARS, ExchangeError, engine
 from tests.pytorch.helpers import (
     SGD,
     SMALL,
@@ -164,7 +163,8 @@ def test_lars_and_lamb_inside_the_dense_optimizer(module, method):
 
 
 def test_split_exchange_loses_nothing(monkeypatch):
-    monkeypatch.setattr(Engine, "_splits", lambda *_: True)
+    monkeypatch.setattr(engine, "MIN_WORKERS_TO_SPLIT", 0)
+    monkeypatch.setattr(engine, "_splitting_pays", lambda *_: True)
     weights = [torch.zeros(size, dtype=torch.float64, requires_grad=True) for size in (70_000, 50)]
     optimizer = hvd.DistributedOptimizer(
         torch.optim.SGD(weights, 1.0), compression=DGC([0.9, 0.99], 1, 2)

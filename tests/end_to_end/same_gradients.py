@@ -5,8 +5,7 @@ from importlib import import_module
 
 import numpy as np
 
-from hvd_dgc import DGC, LAMB, LARS
-from hvd_dgc.engine import Engine
+from hvd_dgc import DGC, LAMB, LARS, engine
 
 framework, output, *flags = sys.argv[1:]
 SHAPES = [(300, 300), (40, 10), (9,)]
@@ -19,7 +18,7 @@ def methods(sgd, adamw):
     yield "lars", LARS(sgd(), 0.5)
     yield "adamw", adamw()
     yield "lamb", LAMB(adamw())
-    Engine._splits = lambda *_: True
+    engine.MIN_WORKERS_TO_SPLIT, engine._splitting_pays = 0, lambda *_: True
     yield "split", LARS(sgd(), 0.5)
 
 

@@ -3,6 +3,8 @@ import torch
 from torch import nn
 
 from hvd_dgc._torch.distributed import DGCOptimizer
+from hvd_dgc._torch.sync import SyncOptimizer
+from tests.threads import courier_over
 
 SGD = {"lr": 0.05, "momentum": 0.9, "weight_decay": 0.01}
 SMALL = {"min_size": 100}
@@ -27,6 +29,14 @@ def perceptron(dtype=torch.float64, seed=0):
 def wrap(model, dgc, communicator, optimizer=None, **arguments):
     optimizer = optimizer or torch.optim.SGD(model.parameters(), **SGD)
     return DGCOptimizer(optimizer, dgc, communicator, model.named_parameters(), **arguments)
+
+
+def synced(model, sync, communicator, optimizer=None, dgc=None):
+    optimizer = optimizer or torch.optim.SGD(model.parameters(), lr=0.05)
+    courier = courier_over(communicator)
+    return SyncOptimizer(
+        optimizer, sync, dgc, courier, communicator, model.named_parameters(), None
+    )
 
 
 def loss_of(model, *seed):
