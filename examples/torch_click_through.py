@@ -35,7 +35,8 @@ class ClickModel(nn.Module):
 
 
 def make_optimizer(model: ClickModel) -> torch.optim.Optimizer:
-    groups = [{"params": model.table.parameters(), "lr": 4.0}, {"params": model.deep.parameters()}]
+    # A row is in few examples of a batch, so the table takes a far larger rate.
+    groups = [{"params": model.table.parameters(), "lr": 80.0}, {"params": model.deep.parameters()}]
     return torch.optim.SGD(groups, lr=0.05)
 
 

@@ -3,6 +3,7 @@
 from hvd_dgc.compressor import DGC
 from hvd_dgc.errors import CheckpointError, ExchangeError
 from hvd_dgc.layerwise import LAMB, LARS
+from hvd_dgc.strategy import DistributedJobInfo, DistributedStrategy
 from hvd_dgc.sync import AsyncSGD, GeoSGD, LocalSGD
 from hvd_dgc.version import __version__
 
@@ -12,6 +13,8 @@ __all__ = [
     "LARS",
     "AsyncSGD",
     "CheckpointError",
+    "DistributedJobInfo",
+    "DistributedStrategy",
     "ExchangeError",
     "GeoSGD",
     "LocalSGD",

@@ -26,7 +26,7 @@ class Hosts:
         obstacles = {
             "it needs the Horovod of `hvd-dgc install-horovod`": "+dgc" not in version("horovod"),
             "it needs the global process set": process_set.process_set_id != 0,
-            "an elastic job loses its process sets at each reset": _is_elastic(),
+            "an elastic job loses its process sets at each reset": is_elastic(),
             "the hosts have different numbers of ranks": not hvd.mpi_ops.is_homogeneous(),
             f"{_DYNAMIC_SETS}=1 must be set before hvd.init()": os.environ.get(_DYNAMIC_SETS)
             != "1",
@@ -64,5 +64,5 @@ class Hosts:
         )
 
 
-def _is_elastic() -> bool:
+def is_elastic() -> bool:
     return os.environ.get("HOROVOD_ELASTIC") == "1"

@@ -32,6 +32,7 @@ class DGCOptimizer(OnlyWorkers, FusedOptimizer):
     """
 
     _communicator: TorchCommunicator
+    holds_residuals = True
 
     def __init__(
         self,

@@ -14,4 +14,5 @@ from hvd_dgc.tensorflow.broadcasting import broadcast_variables as broadcast_var
 from hvd_dgc.tensorflow.checkpoints import load_checkpoint as load_checkpoint
 from hvd_dgc.tensorflow.checkpoints import save_checkpoint as save_checkpoint
 from hvd_dgc.tensorflow.loading import load_model as load_model
+from hvd_dgc.tensorflow.strategy import distribute as distribute
 from hvd_dgc.tensorflow.wrapping import DistributedOptimizer as DistributedOptimizer

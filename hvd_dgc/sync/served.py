@@ -1,6 +1,5 @@
 """What the two kinds of training with parameter servers share."""
 
-import os
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -18,6 +17,7 @@ from hvd_dgc.sync.options import AsyncSGD, GeoSGD
 from hvd_dgc.sync.post import Post
 from hvd_dgc.sync.replica import Patch, Replica, Survey, Values
 from hvd_dgc.sync.shards import Shard, Store, joined, packed, shards_of
+from hvd_dgc.topology import is_elastic
 
 S = TypeVar("S", bound=GeoSGD | AsyncSGD)
 
@@ -37,7 +37,7 @@ class Served(Cadence[S]):
                 f"servers={sync.servers} leaves no worker among {courier.size} ranks. Start at "
                 f"least {sync.servers + 1}."
             )
-        if os.environ.get("HOROVOD_ELASTIC") == "1":
+        if is_elastic():
             raise ValueError("An elastic job cannot have servers, since it renumbers its ranks.")
         self._server_ranks = range(self.worker_num, courier.size)
         self._shards: list[list[Shard]] = []  # by block, then by server

@@ -15,3 +15,4 @@ from hvd_dgc.tensorflow.checkpoints import load_checkpoint as load_checkpoint
 from hvd_dgc.tensorflow.checkpoints import save_checkpoint as save_checkpoint
 from hvd_dgc.tensorflow.loops import DistributedGradientTape as DistributedGradientTape
 from hvd_dgc.tensorflow.loops import DistributedOptimizer as DistributedOptimizer
+from hvd_dgc.tensorflow.strategy import distribute as distribute

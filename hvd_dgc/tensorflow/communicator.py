@@ -1,6 +1,5 @@
 """Horovod as the transport."""
 
-import os
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -13,6 +12,7 @@ import tensorflow as tf
 
 from hvd_dgc.courier import POST, Courier
 from hvd_dgc.exchange import Pending
+from hvd_dgc.topology import is_elastic
 
 _opened: Counter[int] = Counter()
 
@@ -71,7 +71,7 @@ class HorovodCommunicator:
 
     def check_size(self) -> None:
         """A graph is traced for one size, which an elastic job may since have changed."""
-        if os.environ.get("HOROVOD_ELASTIC") == "1":
+        if is_elastic():
             message = "The job was resized: make the tf.function inside the elastic function."
             tf.debugging.assert_equal(hvd.size_op(), hvd.size(), message)
 

@@ -4,13 +4,13 @@ import json
 import warnings
 import zipfile
 from collections.abc import Iterable, Mapping
-from importlib import import_module
 from os import PathLike
 from typing import Any
 
 import horovod.tensorflow as hvd
 import keras
 
+from hvd_dgc._keras import layerwise
 from hvd_dgc._keras.wrapper import ASSET
 from hvd_dgc.compressor import DGC
 from hvd_dgc.state import check_version
@@ -29,8 +29,10 @@ def load_model(
     By default the optimizer has the `sync` and the DGC options that it was saved with.
     """
     objects = {cls.__name__: cls for cls in custom_optimizers or ()} | dict(custom_objects or {})
-    import_module("hvd_dgc._keras.layerwise")  # registers LARS and LAMB with Keras
     record = _read_record(filepath)
+    if record and layerwise.__name__.encode() in zipfile.Path(filepath, "config.json").read_bytes():
+        # A distributed class is saved under its bare name, which Keras's registry lacks.
+        objects |= {"Lars": layerwise.Lars, "Lamb": layerwise.Lamb}
     with warnings.catch_warnings():
         if record:
             warnings.filterwarnings("ignore", "Skipping variable loading for optimizer")

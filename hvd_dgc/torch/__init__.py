@@ -13,4 +13,5 @@ from hvd_dgc.torch.checkpoints import save_checkpoint as save_checkpoint
 from hvd_dgc.torch.collectives import allreduce as allreduce
 from hvd_dgc.torch.collectives import broadcast_optimizer_state as broadcast_optimizer_state
 from hvd_dgc.torch.collectives import broadcast_parameters as broadcast_parameters
+from hvd_dgc.torch.strategy import distribute as distribute
 from hvd_dgc.torch.wrapping import DistributedOptimizer as DistributedOptimizer

@@ -12,24 +12,21 @@ from torch.optim import Optimizer
 
 from hvd_dgc import checkpoint
 from hvd_dgc._torch import state_dicts
-from hvd_dgc._torch.distributed import DGCOptimizer
-from hvd_dgc._torch.sync import SyncOptimizer
 from hvd_dgc.checkpoint import Place, Snapshot
+from hvd_dgc.errors import CheckpointError
 from hvd_dgc.state import THIS_PROCESS, Resize, resize_of
 from hvd_dgc.torch.communicator import TorchCourier
 
 
 def save_checkpoint(path: str | PathLike[str], model: nn.Module, optimizer: Optimizer) -> None:
     """Saves every rank's model and optimizer to one file on rank 0. Call it on all ranks."""
-    if isinstance(optimizer, SyncOptimizer):
-        optimizer.cadence.before_checkpoint(str(path), saving=True)
+    _meet(path, optimizer, saving=True)
     _save(path, model, optimizer)
 
 
 def load_checkpoint(path: str | PathLike[str], model: nn.Module, optimizer: Optimizer) -> None:
     """Loads what `save_checkpoint` wrote, at any number of ranks. Call it on all ranks."""
-    if isinstance(optimizer, SyncOptimizer):
-        optimizer.cadence.before_checkpoint(str(path), saving=False)
+    _meet(path, optimizer, saving=False)
     _load(path, model, optimizer)
 
 
@@ -38,18 +35,27 @@ def attend(path: str, optimizer: Optimizer, saving: bool) -> None:
     (_save if saving else _load)(path, None, optimizer)
 
 
+def _meet(path: str | PathLike[str], optimizer: Optimizer, *, saving: bool) -> None:
+    if hasattr(optimizer, "pipeline"):
+        raise CheckpointError(
+            "With pipeline, the ranks hold different stages. Save each one's state_dict."
+        )
+    if cadence := getattr(optimizer, "cadence", None):
+        cadence.before_checkpoint(str(path), saving=saving)
+
+
 def _save(path: str | PathLike[str], model: nn.Module | None, optimizer: Optimizer) -> None:
     def take() -> Snapshot:
         snapshot = Snapshot()
         state = {} if model is None or place.worker is None else {"model": model.state_dict()}
         state["optimizer"] = optimizer.state_dict()
-        if isinstance(optimizer, DGCOptimizer):
+        if hasattr(optimizer, "window_state"):
             state["window"] = optimizer.window_state(with_gradients=any(accumulating))
         snapshot.structure = _encode(state, snapshot, ())
         return snapshot
 
     courier, place = TorchCourier(), _place(optimizer, model)
-    accumulating = courier.gather(isinstance(optimizer, DGCOptimizer) and optimizer.is_accumulating)
+    accumulating = courier.gather(getattr(optimizer, "is_accumulating", False))
     checkpoint.save(path, courier, "torch", place, take)
 
 
@@ -60,25 +66,25 @@ def _load(path: str | PathLike[str], model: nn.Module | None, optimizer: Optimiz
         if model is not None:
             _check_fit(state["model"], model.state_dict())
         if extra := state["optimizer"].get(state_dicts.KEY):
-            if extra["local"] and not isinstance(optimizer, DGCOptimizer):
+            if extra["local"] and not getattr(optimizer, "holds_residuals", False):
                 raise ValueError("it holds DGC's state, and this optimizer has no DGC")
             extra["process"] = THIS_PROCESS  # each rank has been given its own share
         optimizer.load_state_dict(state["optimizer"])
         if model is not None:
             model.load_state_dict(state["model"])
-        if isinstance(optimizer, DGCOptimizer) and "window" in state:
+        if hasattr(optimizer, "load_window_state") and "window" in state:
             optimizer.load_window_state(state["window"])
-        if isinstance(optimizer, SyncOptimizer):
-            optimizer.cadence.after_loading()
+        if cadence := getattr(optimizer, "cadence", None):
+            cadence.after_loading()
 
     checkpoint.load(path, TorchCourier(), "torch", _place(optimizer, model), restore)
 
 
 def _place(optimizer: Optimizer, model: nn.Module | None) -> Place:
-    if isinstance(optimizer, SyncOptimizer):
-        place = optimizer.cadence.place
+    if cadence := getattr(optimizer, "cadence", None):
+        place: Place = cadence.place
         return place._replace(worker=None) if model is None else place
-    two_level = optimizer.two_level if isinstance(optimizer, DGCOptimizer) else None
+    two_level = getattr(optimizer, "two_level", None)
     return Place(two_level.rank if two_level else hvd.rank())
 
 

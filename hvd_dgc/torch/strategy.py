@@ -1,0 +1,158 @@
+"""`distribute`."""
+
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import horovod.torch as hvd
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from hvd_dgc import exclusion
+from hvd_dgc._torch import methods, techniques
+from hvd_dgc._torch.batch_norm import synchronize_batch_norm
+from hvd_dgc._torch.communicator import TorchCommunicator
+from hvd_dgc._torch.distributed import DGCOptimizer
+from hvd_dgc._torch.minimizer import Minimizer
+from hvd_dgc._torch.names import parameters_of
+from hvd_dgc.compressor import DGC
+from hvd_dgc.strategy import DistributedStrategy
+from hvd_dgc.strategy.auto import Trials
+from hvd_dgc.strategy.builder import Builder
+from hvd_dgc.topology import is_elastic
+from hvd_dgc.torch.collectives import broadcast_optimizer_state, broadcast_parameters
+from hvd_dgc.torch.communicator import HorovodCommunicator, TorchCourier, dense_allreduce
+from hvd_dgc.torch.elastic import TorchState
+from hvd_dgc.torch.wrapping import DistributedOptimizer
+
+
+def distribute(
+    model: nn.Module, optimizer: Optimizer, strategy: DistributedStrategy
+) -> tuple[nn.Module, Minimizer]:
+    """Applies a strategy, and gives every rank rank 0's model. Call it on all ranks.
+
+    The model is changed in place. Train with `optimizer.minimize(loss)`.
+    """
+    builder = Builder(strategy, "torch", hvd, TorchCourier(), dict(model.named_modules()))
+    strategy, given = builder.strategy, (str(optimizer), techniques.describe(model))
+    if hasattr(optimizer, "worker_num"):
+        raise TypeError("This optimizer is distributed already.")
+    if not is_elastic():  # or else the elastic state does it
+        broadcast_parameters(model.state_dict(), root_rank=0)
+    for module in builder.recomputed:
+        techniques.recompute(module)
+    if not strategy.enable_inplace:
+        techniques.forbid_inplace(model)
+    _name_parameters(optimizer, model, builder)
+
+    if strategy.pipeline:
+        model, minimizer = _pipelined(model, optimizer, builder)
+    else:
+        optimizer = builder.layerwise(optimizer)
+        builder.resolve_auto(partial(_trials, optimizer))
+        _prepare(model, optimizer, builder, _everyone())
+        distributed = DistributedOptimizer(
+            optimizer,
+            model.named_parameters(),
+            builder.compression(),
+            builder.passes,
+            sync=builder.sync(),
+        )
+        if distributed.state is not optimizer.state and optimizer.state:  # Horovod's starts anew
+            distributed.load_state_dict(optimizer.state_dict())
+        minimizer = Minimizer(
+            distributed, strategy, builder.passes, _everyone(), broadcast_optimizer_state
+        )
+    minimizer.job_info = builder.job_info(*given, techniques.describe(model))
+    if strategy.elastic:
+        minimizer.elastic_state = TorchState(model, minimizer, epoch=0, batch=0)
+    return model, minimizer
+
+
+def _prepare(
+    model: nn.Module, optimizer: Optimizer, builder: Builder, workers: TorchCommunicator
+) -> None:
+    strategy = builder.strategy
+    if strategy.sync_batch_norm:
+        synchronize_batch_norm(model, workers)
+    if strategy.amp:
+        techniques.autocast(model, parameters_of(optimizer)[0].device.type)
+    if builder.compiles:
+        techniques.compile_whole(model)
+    if strategy.fuse_all_optimizer_ops and not builder.uses_kernels:
+        techniques.fuse(optimizer)
+
+
+def _pipelined(
+    model: nn.Module, optimizer: Optimizer, builder: Builder
+) -> tuple[nn.Module, Minimizer]:
+    # These take a second to import.
+    from hvd_dgc._torch import pipeline as pipelining
+    from hvd_dgc.torch.rendezvous import start_torch_distributed
+
+    strategy = builder.strategy
+    if hvd.size() % strategy.pipeline_stages:
+        raise ValueError(
+            f"pipeline_stages={strategy.pipeline_stages} does not divide {hvd.size()} ranks."
+        )
+    parts = pipelining.cut(model, strategy.pipeline_stages)
+    if not all(set(part.parameters()).intersection(parameters_of(optimizer)) for part in parts):
+        raise ValueError("With pipeline, the optimizer must have parameters of every stage.")
+    start_torch_distributed(cuda=parameters_of(optimizer)[0].is_cuda)
+    pipeline = pipelining.Pipeline(parts, strategy.pipeline_micro_batch)
+    pipelining.keep_only(optimizer, pipeline.layers)
+    optimizer = builder.layerwise(optimizer)
+    _prepare(pipeline.layers, optimizer, builder, pipeline.replicas)
+    if (
+        strategy.dgc
+    ):  # The schedule decides how many backward passes there are, so only a step settles.
+        optimizer = DGCOptimizer(
+            optimizer,
+            builder.compression(),
+            pipeline.replicas,
+            pipeline.layers.named_parameters(),
+            backward_passes_per_step=sys.maxsize,
+        )
+    else:
+        optimizer = pipelining.Averaging(optimizer, pipeline.replicas)
+    minimizer = pipelining.PipelineMinimizer(
+        optimizer, strategy, builder.passes, pipeline.replicas, _no_broadcast
+    )
+    minimizer.pipeline = pipeline
+    return pipelining.Stage(pipeline), minimizer
+
+
+def _no_broadcast(optimizer: Optimizer, root_rank: int) -> None:
+    raise ValueError("With pipeline, the ranks hold different stages. Load each rank's own state.")
+
+
+def _everyone() -> HorovodCommunicator:
+    return HorovodCommunicator(lambda: hvd.global_process_set)
+
+
+def _name_parameters(optimizer: Optimizer, model: nn.Module, builder: Builder) -> None:
+    """LARS and LAMB match `exclude` against the names in the optimizer's groups."""
+    configs = builder.strategy.lars_configs | builder.strategy.lamb_configs
+    if exclusion.needs_names(exclusion.checked(configs.get("exclude"))):
+        names = {parameter: name for name, parameter in model.named_parameters()}
+        for group in optimizer.param_groups:
+            group.setdefault("param_names", [names.get(p, "") for p in group["params"]])
+
+
+def _trials(optimizer: Optimizer) -> Trials:
+    weights = [p for p in parameters_of(optimizer) if p.requires_grad]
+
+    def step(dgc: DGC) -> Callable[[], Any]:
+        copies = [weight.detach().clone().requires_grad_() for weight in weights]
+        noise = torch.Generator(weights[0].device).manual_seed(hvd.rank())
+        for copy in copies:
+            copy.grad = torch.empty_like(copy).normal_(generator=noise)
+        trial = DistributedOptimizer(torch.optim.SGD(copies, 0.0, momentum=0.9), compression=dgc)
+        return lambda: (trial.step(), copies[0].flatten()[:1].cpu())  # which waits for a GPU
+
+    method = methods.of(optimizer)
+    rule = method.rule(optimizer.param_groups) if method else None
+    values = sum(weight.nbytes for weight in weights) // 4
+    return Trials(rule, values, partial(dense_allreduce, device=weights[0].device), step)
