@@ -5,10 +5,10 @@ python benchmarks/cost_model.py --model resnet50
 
 import argparse
 
-from shapes import MODELS
 from timing import print_table
 
 from hvd_dgc import DGC, rules
+from hvd_dgc.bench.shapes import MODELS
 from hvd_dgc.engine import Engine
 from hvd_dgc.layout import TensorSpec
 from hvd_dgc.native.abi import DType

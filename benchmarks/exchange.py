@@ -16,7 +16,6 @@ import link
 import torch
 import torch.distributed as dist
 from resnet import resnet50
-from shapes import MODELS
 from timing import GRADIENTS, gradient_stream, parameters, print_table
 from torch import Tensor, nn
 from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
@@ -24,6 +23,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import hvd_dgc.torch as hvd
 from hvd_dgc import DGC, rules
+from hvd_dgc.bench.shapes import MODELS
 
 Setup = Callable[[nn.Module], tuple[nn.Module, torch.optim.Optimizer]]
 

@@ -13,10 +13,10 @@ import sys
 from pathlib import Path
 
 import torch
-from shapes import MODELS
 from timing import gradient_stream, median_ms, parameters, print_table
 
 from hvd_dgc import DGC
+from hvd_dgc.bench.shapes import MODELS
 
 
 def with_torch(weights: list[torch.Tensor]) -> tuple:

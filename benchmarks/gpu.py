@@ -8,12 +8,12 @@ from collections.abc import Callable
 
 import torch
 from local import SGD, Replay, TopkDGC
-from shapes import MODELS
 from timing import gradient_stream, median_ms, parameters, print_table
 from torch import Tensor
 
 from hvd_dgc import DGC, LAMB, LARS
 from hvd_dgc._torch.distributed import DGCOptimizer
+from hvd_dgc.bench.shapes import MODELS
 
 Step = Callable[[], object]
 

@@ -10,10 +10,10 @@ import tensorflow as tf
 import torch
 from keras_steps import keras_step
 from peers import timm_optimizers
-from shapes import MODELS
 from timing import gradient_stream, median_ms, parameters, print_table
 
 from hvd_dgc import LAMB, LARS
+from hvd_dgc.bench.shapes import MODELS
 
 SGD = {"momentum": 0.9, "weight_decay": 1e-4}
 

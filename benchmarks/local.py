@@ -9,13 +9,13 @@ from collections.abc import Callable
 from functools import partial
 
 import torch
-from shapes import MODELS
 from timing import GRADIENTS, gradient_stream, median_ms, parameters, print_table
 from torch import Tensor
 
 from hvd_dgc import DGC
 from hvd_dgc._torch.communicator import TorchCommunicator
 from hvd_dgc._torch.distributed import DGCOptimizer
+from hvd_dgc.bench.shapes import MODELS
 from hvd_dgc.native.abi import HEADER_BYTES
 
 SGD = {"lr": 0.1, "momentum": 0.9, "weight_decay": 1e-4}

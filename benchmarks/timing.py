@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import count
 
 import torch
-from shapes import Shape
 from torch import Tensor
+
+from hvd_dgc.bench.shapes import Shape
 
 GRADIENTS = ("normal", "jumping", "mostly-zero")
 

@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-from hvd_dgc import horovod_build, native
+from hvd_dgc import bench, horovod_build, native
 from hvd_dgc.environment import framework_versions, horovod_supports, installed_version
 from hvd_dgc.errors import BuildError
 from hvd_dgc.horovod_build.recipe import Recipe
@@ -30,6 +30,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     install.set_defaults(run=_install_horovod)
     commands.add_parser("check", help="show what is installed and missing").set_defaults(run=_check)
+    bench.add_arguments(
+        commands.add_parser("bench", help="time dense training and DGC; run it under horovodrun")
+    )
 
     arguments = parser.parse_args(argv)
     try:

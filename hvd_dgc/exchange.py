@@ -58,7 +58,7 @@ class TwoLevel:
         self.rank, self.size = rank, size
 
     def allgather(self, array: Array, name: str) -> Pending:
-        return self._through_leader(self._leaders.allgather, array, name)
+        return self._through_leader(self._leaders.allgather, array, name, copies=self.size)
 
     def alltoall(self, array: Array, name: str) -> Pending:
         return self._through_leader(self._leaders.alltoall, array, name)
@@ -67,8 +67,10 @@ class TwoLevel:
         return self._through_leader(self._leaders.allreduce, array, name)
 
     def _through_leader(
-        self, collective: Callable[[Array, str], Pending], array: Array, name: str
+        self, collective: Callable[[Array, str], Pending], array: Array, name: str, copies: int = 1
     ) -> Pending:
-        # An allgather to which only one rank adds is a broadcast that needs no length beforehand.
-        result = collective(array, name) if self.host.rank == 0 else lambda: array[:0]
-        return lambda: self.host.allgather(result(), f"{name}.host")()
+        """The result is `copies` times as long as `array`."""
+        if self.host.rank:
+            return lambda: self.host.from_first(array, copies, f"{name}.host")
+        result = collective(array, name)
+        return lambda: self.host.from_first(result(), 1, f"{name}.host")

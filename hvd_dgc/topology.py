@@ -31,12 +31,7 @@ class Hosts:
             f"{_DYNAMIC_SETS}=1 must be set before hvd.init()": os.environ.get(_DYNAMIC_SETS)
             != "1",
         }
-        reason = next((reason for reason, holds in obstacles.items() if holds), None)
-        if reason and hierarchical != "auto":
-            raise ValueError(f"hierarchical=True cannot work here: {reason}.")
-        if reason:
-            say_once(f"DGC treats ranks on one host as separate workers: {reason}.")
-        return None if reason else cls(hvd)
+        return cls(hvd) if two_levels_work(obstacles, hierarchical) else None
 
     def own(self) -> Any:
         """The process set of this rank's host."""
@@ -62,6 +57,16 @@ class Hosts:
         return (
             self._hvd.add_process_set(ranks) if process_set.process_set_id is None else process_set
         )
+
+
+def two_levels_work(obstacles: dict[str, bool], hierarchical: bool | str) -> bool:
+    """`obstacles` says of each reason against them whether it holds."""
+    reason = next((reason for reason, holds in obstacles.items() if holds), None)
+    if reason and hierarchical != "auto":
+        raise ValueError(f"hierarchical=True cannot work here: {reason}.")
+    if reason:
+        say_once(f"DGC treats ranks on one host as separate workers: {reason}.")
+    return reason is None
 
 
 def is_elastic() -> bool:

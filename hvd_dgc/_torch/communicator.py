@@ -13,6 +13,7 @@ class TorchCommunicator(ABC):
     """Collectives on contiguous tensors."""
 
     bytes_sent = 0
+    is_ordered = False  # collectives are matched by their order, and not by name
 
     @property
     @abstractmethod
@@ -37,6 +38,10 @@ class TorchCommunicator(ABC):
         self.bytes_sent += wide.nbytes
         wait = self._allreduce(wide, name, mean)
         return lambda: array.copy_(wait())
+
+    def from_first(self, array: Tensor, copies: int, name: str) -> Tensor:
+        """The first rank's array, which is `copies` times as long as this rank's."""
+        return self.allgather(array[:0] if self.rank else array, name)()  # type: ignore[no-any-return]
 
     def allgather_bytes(self, data: bytes, name: str, device: torch.device) -> bytes:
         """Joins the ranks' bytes, which may differ in length."""

@@ -25,42 +25,36 @@ from hvd_dgc.options import Options
 from hvd_dgc.roles import OnlyWorkers
 
 
-class DGCOptimizer(OnlyWorkers, FusedOptimizer):
-    """Trains with Deep Gradient Compression, by the settings of the optimizer that it wraps.
-
-    The two share their parameter groups and state, so a scheduler may hold either.
-    """
+class Compressing(OnlyWorkers, FusedOptimizer):
+    """Trains with Deep Gradient Compression, by the settings in its parameter groups."""
 
     _communicator: TorchCommunicator
     holds_residuals = True
 
-    def __init__(
+    def start(
         self,
-        optimizer: Optimizer,
+        method: Method,
         options: Options,
         communicator: TorchCommunicator,
-        named_parameters: Iterable[tuple[str, Tensor]] | None = None,
+        named_parameters: Iterable[tuple[str, Tensor]] | None,
+        state_dict: state_dicts.StateDict,
         *,
-        backward_passes_per_step: int = 1,
         sums: bool = False,
         two_level: TwoLevel | None = None,
     ) -> None:
-        self._method = _method_of(optimizer)
-        super().__init__(optimizer.param_groups, optimizer.defaults)
-        self.share_groups_with(optimizer)
+        """`state_dict` is that of a dense optimizer to continue from, or empty."""
+        self._method, self._binding = method, None
         self._options = options
         self._communicator = communicator
         self.two_level = two_level
         self._workers = two_level or communicator
-        self._names = checked_names(optimizer, named_parameters, options.exclude)
+        self._names = checked_names(self, named_parameters, options.exclude)
         self._window = Window(self._bind, communicator, two_level.host if two_level else None, sums)
-        self.set_backward_passes_per_step(backward_passes_per_step)
         self._saw_scaler = False
         self._steps_since_start = 0
 
-        if optimizer.state:
-            self.load_state_dict(optimizer.state_dict())
-        vars(optimizer).update(state=self.state, _binding=None)
+        if state_dict:
+            self.load_state_dict(state_dict)
         binding = self._bind()
         binding.engine.announce(options, communicator.rank)
         plan = binding.engine.plan(binding.step)
@@ -97,13 +91,6 @@ class DGCOptimizer(OnlyWorkers, FusedOptimizer):
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._window.open()
         super().zero_grad(set_to_none)
-
-    def add_param_group(self, param_group: dict[str, object]) -> None:
-        # While the base class is being set up, the groups are the wrapped optimizer's own.
-        if self._wrapped:
-            self._wrapped.add_param_group(param_group)
-        else:
-            super().add_param_group(param_group)
 
     def load_state_dict(self, state_dict: state_dicts.StateDict) -> None:
         super().load_state_dict(state_dict)
@@ -143,6 +130,7 @@ class DGCOptimizer(OnlyWorkers, FusedOptimizer):
     @property
     def _step_supports_amp_scaling(self) -> bool:
         """GradScaler asks this just before it decides whether to call `step`."""
+        self._before_step()
         self._saw_scaler = self._window.expects_scaler = True
         self._window.settle(self._bind())
         return False
@@ -155,6 +143,9 @@ class DGCOptimizer(OnlyWorkers, FusedOptimizer):
     def _place(self) -> tuple[int, int]:
         return self._workers.rank, self._workers.size
 
+    def _before_step(self) -> None:
+        """Called when the script is done with `.grad`, before a loss scaler unscales it."""
+
     def _bind(self) -> Binding:
         binding = super()._bind()
         self._window.watch(binding)
@@ -162,6 +153,7 @@ class DGCOptimizer(OnlyWorkers, FusedOptimizer):
 
     @torch.compiler.disable
     def _take_step(self) -> None:
+        self._before_step()
         binding, window = self._bind(), self._window
         window.settle(binding)
         if not (self._saw_scaler and window.overflowed):
@@ -197,8 +189,41 @@ class DGCOptimizer(OnlyWorkers, FusedOptimizer):
         self._stats = Stats.of(step + 1, plan, sent, two_level=self.two_level is not None)
 
 
-def _method_of(optimizer: Optimizer) -> Method:
-    method = None if isinstance(optimizer, DGCOptimizer) else methods.of(optimizer)
+class DGCOptimizer(Compressing):
+    """It shares groups and state with the optimizer it wraps, so a scheduler may hold either."""
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        options: Options,
+        communicator: TorchCommunicator,
+        named_parameters: Iterable[tuple[str, Tensor]] | None = None,
+        *,
+        backward_passes_per_step: int = 1,
+        sums: bool = False,
+        two_level: TwoLevel | None = None,
+    ) -> None:
+        method, state = method_of(optimizer), optimizer.state_dict() if optimizer.state else {}
+        super().__init__(optimizer.param_groups, optimizer.defaults)
+        self.share_groups_with(optimizer)
+        self.start(
+            method, options, communicator, named_parameters, state, sums=sums, two_level=two_level
+        )
+        self.set_backward_passes_per_step(backward_passes_per_step)
+        vars(optimizer).update(state=self.state, _binding=None)
+
+    def add_param_group(self, param_group: dict[str, object]) -> None:
+        # While the base class is being set up, the groups are the wrapped optimizer's own.
+        if self._wrapped:
+            self._wrapped.add_param_group(param_group)
+        else:
+            super().add_param_group(param_group)
+
+
+def method_of(optimizer: Optimizer) -> Method:
+    if isinstance(optimizer, Compressing):
+        raise TypeError("This optimizer has DGC already.")
+    method = methods.of(optimizer)
     if method is None:
         kind = f"{type(optimizer).__module__}.{type(optimizer).__qualname__}"
         raise TypeError(

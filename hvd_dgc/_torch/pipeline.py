@@ -13,13 +13,13 @@ from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 from torch.optim import Optimizer
 
+from hvd_dgc._torch.buckets import Buckets
 from hvd_dgc._torch.communicator import TorchCommunicator
 from hvd_dgc._torch.delegating import Delegating
 from hvd_dgc._torch.minimizer import Minimizer
 from hvd_dgc._torch.names import parameters_of
 from hvd_dgc._torch.process_group import ProcessGroupCommunicator
 from hvd_dgc._torch.techniques import sparing_statistics
-from hvd_dgc._torch.tensors import dense_gradient, in_memory_order
 from hvd_dgc.roles import OnlyWorkers
 
 LossFunction = Callable[[Any, Tensor], Tensor]
@@ -127,11 +127,7 @@ class Averaging(OnlyWorkers, Delegating):
         self._communicator = communicator
 
     def synchronize(self) -> None:
-        gradients = (dense_gradient(p) for p in parameters_of(self) if p.requires_grad)
-        for wait in [
-            self._communicator.allreduce(in_memory_order(x), "", mean=True) for x in gradients
-        ]:
-            wait()
+        Buckets([p for p in parameters_of(self) if p.requires_grad], "").finish(self._communicator)
 
     @contextmanager
     def skip_synchronize(self) -> Iterator[None]:

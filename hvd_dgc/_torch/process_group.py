@@ -1,5 +1,7 @@
 """torch.distributed as the transport."""
 
+import json
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -8,11 +10,14 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from hvd_dgc._torch.communicator import TorchCommunicator
+from hvd_dgc.courier import Bytes, Courier
 from hvd_dgc.exchange import Pending
 
 
 class ProcessGroupCommunicator(TorchCommunicator):
-    """Collectives are matched by their order, not by name, and need equal lengths on all ranks."""
+    """Its collectives need equal lengths on all ranks."""
+
+    is_ordered = True
 
     def __init__(self, group: dist.ProcessGroup | None = None) -> None:
         self._group = group
@@ -24,6 +29,11 @@ class ProcessGroupCommunicator(TorchCommunicator):
     @property
     def size(self) -> int:
         return dist.get_world_size(self._group)
+
+    def from_first(self, array: Tensor, copies: int, name: str) -> Tensor:
+        result = array.new_empty(copies * len(array)) if self.rank else array
+        dist.broadcast(result, group=self._group, group_src=0)
+        return result
 
     def allgather_bytes(self, data: bytes, name: str, device: torch.device) -> bytes:
         parts = [b""] * self.size
@@ -49,6 +59,41 @@ class ProcessGroupCommunicator(TorchCommunicator):
     def _allreduce(self, array: Tensor, name: str, mean: bool) -> Pending:
         work = dist.all_reduce(array, group=self._group, async_op=True)
         return lambda: _after(work, array).div_(self.size) if mean else _after(work, array)
+
+
+class ProcessGroupCourier(Courier):
+    """What checkpoints need. It has a Gloo group of its own, since NCCL moves no host memory."""
+
+    def __init__(self) -> None:
+        super().__init__(None, torch.from_numpy)
+        self._group = _host_group(dist.group.WORLD)
+
+    @property
+    def rank(self) -> int:
+        return dist.get_rank()
+
+    @property
+    def size(self) -> int:
+        return dist.get_world_size()
+
+    def gather(self, value: Any) -> list[Any]:
+        lines = [""] * self.size
+        dist.all_gather_object(lines, json.dumps(value), self._group)
+        return list(map(json.loads, lines))
+
+    def broadcast(self, buffer: Bytes) -> None:
+        dist.broadcast(torch.from_numpy(buffer), 0, self._group)
+
+    def send(self, buffer: Bytes, source: int, target: int) -> None:
+        if self.rank == source != target:
+            dist.send(torch.from_numpy(buffer), target, self._group)
+        elif self.rank == target != source:
+            dist.recv(torch.from_numpy(buffer), source, self._group)
+
+
+@lru_cache(maxsize=1)
+def _host_group(world: dist.ProcessGroup) -> Any:
+    return dist.new_group(backend="gloo")
 
 
 def _after(work: Any, result: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from hvd_dgc._torch import checkpoints
 from hvd_dgc._torch.communicator import TorchCommunicator
 from hvd_dgc._torch.delegating import Delegating, note_step
 from hvd_dgc._torch.names import checked_names, parameters_of
@@ -35,15 +36,16 @@ class SyncOptimizer(Roles, Delegating):
         courier: Courier,
         communicator: TorchCommunicator,
         named_parameters: Iterable[tuple[str, Tensor]] | None,
-        attend_checkpoint: Callable[[str, Optimizer, bool], None],
     ) -> None:
         if hasattr(optimizer, "worker_num"):
             raise TypeError("This optimizer is distributed already.")
         super().__init__(optimizer)
         names = checked_names(optimizer, named_parameters, dgc.exclude if dgc else None)
-        replica = TorchReplica(
-            optimizer, names, lambda path, saving: attend_checkpoint(path, self, saving)
-        )
+
+        def attend_checkpoint(path: str, saving: bool) -> None:
+            (checkpoints.save if saving else checkpoints.load)(path, None, self, courier)
+
+        replica = TorchReplica(optimizer, names, attend_checkpoint)
         self.cadence = cadence_for(sync, dgc, replica, courier)
         self._communicator = communicator
         self._loss: Any = None

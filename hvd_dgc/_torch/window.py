@@ -9,10 +9,10 @@ from torch import Tensor
 
 from hvd_dgc._torch.backward import BackwardHooks
 from hvd_dgc._torch.binding import Binding
+from hvd_dgc._torch.buckets import Buckets
 from hvd_dgc._torch.communicator import TorchCommunicator
 from hvd_dgc._torch.handshake import Handshake
-from hvd_dgc._torch.tensors import dense_gradient, in_memory_order
-from hvd_dgc.exchange import Pending
+from hvd_dgc._torch.tensors import dense_gradient
 from hvd_dgc.layout import TensorSpec
 from hvd_dgc.native.abi import Note
 
@@ -26,6 +26,8 @@ class Window:
     harmless, since the mean of means is the mean.
     """
 
+    _averaged: bool
+
     def __init__(
         self,
         bind: Callable[[], Binding],
@@ -34,6 +36,7 @@ class Window:
         sums: bool,
     ) -> None:
         self.passes_per_step = 1
+        self.after_last_pass: Callable[[], None] = lambda: None
         self.handshake = Handshake(communicator)
         # A loss scaler shows itself only at its first step, so expect one until a step is taken.
         self.expects_scaler = True
@@ -44,13 +47,15 @@ class Window:
         self._hooks = BackwardHooks(self)
         self._watched: Binding | None = None
         self._specs: dict[Tensor, TensorSpec] = {}
-        self._has_presented = self._overlaps = self._greeted = False
+        self._buckets = Buckets([], "")
+        self._has_presented = self._greeted = False
         self.abandon()
 
     def abandon(self) -> None:
         """Also forgets collectives that will never finish, as after a worker has died."""
         self._during_pass: Binding | None = None
-        self._in_flight: dict[Tensor, Pending] = {}
+        self._overlapped: TorchCommunicator | None = None
+        self._buckets.forget()
         self.open()
 
     def open(self) -> None:
@@ -62,6 +67,7 @@ class Window:
         if binding is not self._watched:
             self._watched = binding
             self._specs = dict(zip(binding.weights, binding.engine.tensors, strict=True))
+            self._buckets = Buckets(binding.weights, binding.engine.channel)
             self._hooks.watch(binding.weights, before_too=self._has_presented)
 
     @property
@@ -78,11 +84,12 @@ class Window:
         self.passes, self._during_pass = 0, None
         if binding.engine.workers == 1:
             return
-        must_average = self._averages_over(binding) and not self._averaged
+        averagers = None if self._averaged else self._averages_over(binding)
         # A rank that disagrees would never join the allreduces, so find that out before waiting.
-        self._greet(binding, always=bool(must_average) and binding.kernels.plan.averaged)
-        if must_average:
-            self._average(binding)
+        self._greet(binding, always=bool(averagers) and binding.kernels.plan.averaged)
+        if averagers:
+            self._buckets.finish(averagers)
+            self._averaged = True
         if self.expects_scaler and self._overflows is None and not binding.kernels.plan.averaged:
             self._vote(binding)
 
@@ -94,8 +101,8 @@ class Window:
         back in.
         """
         if not self._has_presented:
-            self._has_presented, self._watched = True, None
-            self.watch(binding)
+            self._has_presented = True
+            self._hooks.watch(binding.weights, before_too=True)
         if not self.presented:
             self._rescale(binding, undo=False)
 
@@ -109,25 +116,25 @@ class Window:
             self._during_pass = binding = self._binding()
             self.has_gradients = True
             self._unsettle()
-            self._overlaps = (
-                binding is not None
-                and self._averages_over(binding) is not None
-                and self.passes + 1 >= self.passes_per_step
-            )
-        if self._overlaps and self._during_pass and parameter in self._specs:
-            if parameter in self._in_flight:
-                raise RuntimeError(
-                    f"{self._specs[parameter].name} got two gradients in one backward pass. If it "
-                    "is shared between checkpointed segments, pass use_reentrant=False."
+            is_last = self.passes + 1 >= self.passes_per_step
+            self._overlapped = self._averages_over(binding) if binding and is_last else None
+            if binding and self._overlapped:
+                self._greet(
+                    binding, always=binding.kernels.plan.averaged and self._overlapped.is_ordered
                 )
-            self._greet(self._during_pass, always=False)
-            self._start_average(self._during_pass, parameter)
+        averagers = self._overlapped
+        if averagers and parameter in self._specs and not self._buckets.offer(parameter, averagers):
+            raise RuntimeError(
+                f"{self._specs[parameter].name} got two gradients in one backward pass. If it is "
+                "shared between checkpointed segments, pass use_reentrant=False."
+            )
 
     def after_backward(self) -> None:
         binding, self._during_pass = self._during_pass, None
         self.passes += 1
         if binding and self.passes >= self.passes_per_step:
             self.settle(binding)
+            self.after_last_pass()
 
     def _binding(self) -> Binding | None:
         bind = self._bind()
@@ -146,21 +153,6 @@ class Window:
     def _unsettle(self) -> None:
         self._averaged = self._greeted = False
         self._overflows: Tensor | None = None
-
-    def _start_average(self, binding: Binding, parameter: Tensor) -> None:
-        gradient = in_memory_order(dense_gradient(parameter).detach())
-        name = f"{binding.engine.channel}.{self._specs[parameter].note}"
-        if communicator := self._averages_over(binding):
-            self._in_flight[parameter] = communicator.allreduce(gradient, name, mean=True)
-
-    def _average(self, binding: Binding) -> None:
-        for parameter in binding.weights:
-            if parameter not in self._in_flight:
-                self._start_average(binding, parameter)
-        in_flight, self._in_flight = self._in_flight, {}
-        for wait in in_flight.values():
-            wait()
-        self._averaged = True
 
     def _vote(self, binding: Binding) -> None:
         """A scaler skips `step` on a rank that overflowed, so make that all ranks or none."""

@@ -1,8 +1,5 @@
 """`auto`: dense training or a sparsity, by timing both."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
-
 from hvd_dgc import timing
 from hvd_dgc.compressor import DGC
 from hvd_dgc.courier import Courier
@@ -13,23 +10,17 @@ LEAST_SAVING = 0.005  # seconds a step; a backward pass hides as much
 NEAR_ENOUGH = 1.25  # a lower sparsity is safer, and is taken if it is this near the fastest
 
 
-class Trials(NamedTuple):
-    """What a front end can time."""
+def choose(courier: Courier, rule: Rule | None, trials: timing.Trials) -> tuple[list[float], str]:
+    """A warm-up list, which is empty for dense training, and the reason for it.
 
-    rule: Rule | None  # of the user's optimizer, if DGC supports it
-    values: int
-    allreduce: timing.Allreduce
-    step: Callable[[DGC], Callable[[], Any]]  # on a copy of the weights, with random gradients
-
-
-def choose(courier: Courier, trials: Trials) -> tuple[list[float], str]:
-    """A warm-up list, which is empty for dense training, and the reason for it."""
-    if courier.size == 1 or trials.rule is None:
-        why = "there is one worker" if trials.rule else "DGC does not support this optimizer"
+    `rule` is that of the user's optimizer, if DGC supports it.
+    """
+    if courier.size == 1 or rule is None:
+        why = "there is one worker" if rule else "DGC does not support this optimizer"
         return [], f"auto chose dense training, since {why}."
-    dense = timing.dense_seconds(courier, trials.allreduce, trials.values)
+    dense, _ = timing.dense_seconds(courier, trials, longest=0.6)
     sparse: dict[float, float] = {}
-    for sparsity in (s for s in reversed(CANDIDATES) if s <= trials.rule.warm_up[-1]):
+    for sparsity in (s for s in reversed(CANDIDATES) if s <= rule.warm_up[-1]):
         sparse[sparsity] = timing.median_seconds(courier, trials.step(DGC(sparsity)), budget=0.5)
         if sparse[sparsity] > NEAR_ENOUGH * min(sparse.values()):
             break
@@ -40,7 +31,7 @@ def choose(courier: Courier, trials: Trials) -> tuple[list[float], str]:
     facts = f"A dense exchange takes {1e3 * dense:.1f} ms, and a step of DGC {timed}"
     if dense < max(2 * sparse[sparsity], sparse[sparsity] + LEAST_SAVING):
         return [], f"auto chose dense training. {facts}, which saves too little."
-    warm_up = [*(s for s in trials.rule.warm_up if s < sparsity), sparsity]
+    warm_up = [*(s for s in rule.warm_up if s < sparsity), sparsity]
     return (
         warm_up,
         f"auto chose sparsity {sparsity:g}, the lowest that is near the fastest. {facts}.",

@@ -4,7 +4,7 @@ import os
 import platform
 import socket
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from hvd_dgc import agreement
@@ -12,11 +12,13 @@ from hvd_dgc.courier import Courier
 from hvd_dgc.environment import framework_versions, installed_version
 from hvd_dgc.errors import ExchangeError
 from hvd_dgc.layerwise import LAMB, LARS
+from hvd_dgc.rules import Rule
 from hvd_dgc.strategy import auto, limits
 from hvd_dgc.strategy.configs import unknown
 from hvd_dgc.strategy.job import DistributedJobInfo
 from hvd_dgc.strategy.options import DistributedStrategy
 from hvd_dgc.sync import AsyncSGD, GeoSGD, LocalSGD, Sync
+from hvd_dgc.timing import Trials
 from hvd_dgc.topology import is_elastic
 from hvd_dgc.version import __version__
 
@@ -86,10 +88,8 @@ class Builder:
             return GeoSGD(s.async_k_step, s.server_num)
         return AsyncSGD(s.server_num, **{name: getattr(s, name) for name in limits.QUEUE_OPTIONS})
 
-    def resolve_auto(self, trials: Callable[[], auto.Trials]) -> None:
-        if not self.strategy.auto:
-            return
-        warm_up, self._auto_report = auto.choose(self._courier, trials())
+    def resolve_auto(self, rule: Rule | None, trials: Trials) -> None:
+        warm_up, self._auto_report = auto.choose(self._courier, rule, trials)
         self.strategy.auto, self.strategy.dgc = False, bool(warm_up)
         self.strategy.dgc_configs = {"sparsity": warm_up} if warm_up else {}  # type: ignore[assignment]
         if self._courier.rank == 0:

@@ -61,6 +61,10 @@ class HorovodCommunicator:
         )
         return lambda: total
 
+    def from_first(self, array: tf.Tensor, copies: int, name: str) -> tf.Tensor:
+        """An allgather to which only one rank adds is a broadcast that needs no length."""
+        return self.allgather(array[:0] if self.rank else array, name)()
+
     def average(self, gradients: Sequence[Any]) -> list[Any]:
         """Horovod's usual step: one collective for each gradient, as soon as it is computed."""
         if self.size == 1:

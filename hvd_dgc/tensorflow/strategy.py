@@ -1,7 +1,6 @@
 """`distribute`."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import horovod.tensorflow as hvd
@@ -10,13 +9,12 @@ import tensorflow as tf
 
 from hvd_dgc._keras import methods, techniques
 from hvd_dgc._keras.optimizer import require_keras3
-from hvd_dgc.compressor import DGC
 from hvd_dgc.strategy import DistributedStrategy
-from hvd_dgc.strategy.auto import Trials
 from hvd_dgc.strategy.builder import Builder
 from hvd_dgc.tensorflow.broadcasting import broadcast_variables
 from hvd_dgc.tensorflow.communicator import HorovodCommunicator, KerasCourier
 from hvd_dgc.tensorflow.elastic import TensorFlowKerasState
+from hvd_dgc.tensorflow.trials import Trials
 from hvd_dgc.tensorflow.wrapping import DistributedOptimizer
 from hvd_dgc.topology import is_elastic
 
@@ -41,7 +39,12 @@ def distribute(model: Any, optimizer: Any, strategy: DistributedStrategy) -> tup
         broadcast_variables(model.weights, root_rank=0)
 
     optimizer = builder.layerwise(optimizer)
-    builder.resolve_auto(partial(_trials, model, optimizer))
+    if strategy.auto:
+        method, forms = (
+            methods.of(optimizer),
+            [(w.shape, w.dtype) for w in model.trainable_variables],
+        )
+        builder.resolve_auto(method.rule(optimizer) if method else None, Trials(forms))
     optimizer = DistributedOptimizer(
         optimizer,
         compression=builder.compression(),
@@ -116,24 +119,3 @@ def _compile_options(builder: Builder) -> dict[str, Any]:
     if strategy.num_iteration_per_drop_scope > 1:
         options["steps_per_execution"] = strategy.num_iteration_per_drop_scope
     return options
-
-
-def _trials(model: Any, optimizer: Any) -> Trials:
-    weights = model.trainable_variables
-
-    def allreduce(size: int) -> Callable[[], Any]:
-        values = tf.zeros(size)
-        return lambda: hvd.allreduce(values)[0].numpy()
-
-    def step(dgc: DGC) -> Callable[[], Any]:
-        copies = [keras.Variable(weight.value) for weight in weights]
-        noise = tf.random.Generator.from_seed(hvd.rank())
-        gradients = [noise.normal(copy.shape, dtype=copy.value.dtype) for copy in copies]
-        trial = DistributedOptimizer(keras.optimizers.SGD(0.0, momentum=0.9), compression=dgc)
-        trial.build(copies)
-        apply = tf.function(lambda values: trial.apply(values, copies), autograph=False)
-        return lambda: (apply(gradients), trial.stats())  # which waits for a GPU
-
-    method = methods.of(optimizer)
-    values = sum(weight.shape.num_elements() * weight.value.dtype.size for weight in weights) // 4
-    return Trials(method.rule(optimizer) if method else None, values, allreduce, step)

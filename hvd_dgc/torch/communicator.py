@@ -92,15 +92,6 @@ class TorchCourier(Courier):
         return hvd.synchronize(handle)
 
 
-def dense_allreduce(size: int, device: torch.device) -> Callable[[], object]:
-    """A function to time. It waits for a GPU."""
-    values, everyone = (
-        torch.zeros(size, device=device),
-        HorovodCommunicator(lambda: hvd.global_process_set),
-    )
-    return lambda: everyone.allreduce(values, "dgc.link")()[0].item()
-
-
 def as_words(tensor: Tensor) -> Tensor:
     """A view that Horovod can move: it takes neither bfloat16 nor channels-last."""
     tensor = in_memory_order(tensor.detach())

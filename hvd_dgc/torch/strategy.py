@@ -1,12 +1,8 @@
 """`distribute`."""
 
 import sys
-from collections.abc import Callable
-from functools import partial
-from typing import Any
 
 import horovod.torch as hvd
-import torch
 from torch import nn
 from torch.optim import Optimizer
 
@@ -17,14 +13,14 @@ from hvd_dgc._torch.communicator import TorchCommunicator
 from hvd_dgc._torch.distributed import DGCOptimizer
 from hvd_dgc._torch.minimizer import Minimizer
 from hvd_dgc._torch.names import parameters_of
-from hvd_dgc.compressor import DGC
+from hvd_dgc._torch.tensors import spec_of
 from hvd_dgc.strategy import DistributedStrategy
-from hvd_dgc.strategy.auto import Trials
 from hvd_dgc.strategy.builder import Builder
 from hvd_dgc.topology import is_elastic
 from hvd_dgc.torch.collectives import broadcast_optimizer_state, broadcast_parameters
-from hvd_dgc.torch.communicator import HorovodCommunicator, TorchCourier, dense_allreduce
+from hvd_dgc.torch.communicator import HorovodCommunicator, TorchCourier
 from hvd_dgc.torch.elastic import TorchState
+from hvd_dgc.torch.trials import Trials
 from hvd_dgc.torch.wrapping import DistributedOptimizer
 
 
@@ -51,7 +47,13 @@ def distribute(
         model, minimizer = _pipelined(model, optimizer, builder)
     else:
         optimizer = builder.layerwise(optimizer)
-        builder.resolve_auto(partial(_trials, optimizer))
+        if strategy.auto:
+            method, weights = methods.of(optimizer), parameters_of(optimizer)
+            forms = [
+                (w.shape, spec_of("a parameter", w).dtype.name) for w in weights if w.requires_grad
+            ]
+            rule = method.rule(optimizer.param_groups) if method else None
+            builder.resolve_auto(rule, Trials(forms, weights[0].device))
         _prepare(model, optimizer, builder, _everyone())
         distributed = DistributedOptimizer(
             optimizer,
@@ -139,20 +141,3 @@ def _name_parameters(optimizer: Optimizer, model: nn.Module, builder: Builder) -
         names = {parameter: name for name, parameter in model.named_parameters()}
         for group in optimizer.param_groups:
             group.setdefault("param_names", [names.get(p, "") for p in group["params"]])
-
-
-def _trials(optimizer: Optimizer) -> Trials:
-    weights = [p for p in parameters_of(optimizer) if p.requires_grad]
-
-    def step(dgc: DGC) -> Callable[[], Any]:
-        copies = [weight.detach().clone().requires_grad_() for weight in weights]
-        noise = torch.Generator(weights[0].device).manual_seed(hvd.rank())
-        for copy in copies:
-            copy.grad = torch.empty_like(copy).normal_(generator=noise)
-        trial = DistributedOptimizer(torch.optim.SGD(copies, 0.0, momentum=0.9), compression=dgc)
-        return lambda: (trial.step(), copies[0].flatten()[:1].cpu())  # which waits for a GPU
-
-    method = methods.of(optimizer)
-    rule = method.rule(optimizer.param_groups) if method else None
-    values = sum(weight.nbytes for weight in weights) // 4
-    return Trials(rule, values, partial(dense_allreduce, device=weights[0].device), step)

@@ -15,7 +15,6 @@ from hvd_dgc.exchange import TwoLevel
 from hvd_dgc.roles import OnlyWorkers
 from hvd_dgc.sync import Sync, check_arguments
 from hvd_dgc.topology import Hosts
-from hvd_dgc.torch import checkpoints
 from hvd_dgc.torch.communicator import HorovodCommunicator, TorchCourier
 
 
@@ -44,9 +43,7 @@ def DistributedOptimizer(
         checks.whole_number("backward_passes_per_step", backward_passes_per_step, least=1)
         dgc = compression if isinstance(compression, DGC) else None
         transports = TorchCourier(), HorovodCommunicator(lambda: process_set)
-        return SyncOptimizer(
-            optimizer, sync, dgc, *transports, named_parameters, checkpoints.attend
-        )
+        return SyncOptimizer(optimizer, sync, dgc, *transports, named_parameters)
     if not isinstance(compression, DGC):
         dense = hvd.DistributedOptimizer(
             optimizer,

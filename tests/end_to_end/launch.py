@@ -16,8 +16,20 @@ def horovodrun(
     program = Path(sys.executable).with_name("horovodrun")
     start = [Path(__file__).with_name("two_hosts.sh"), program] if two_hosts else [program]
     path = os.pathsep.join(map(str, filter(None, (tools, os.environ["PATH"]))))
+    command = [*start, "-np", ranks, *launcher, sys.executable, *arguments]
+    return run(command, path=path, succeeds=succeeds, timeout=timeout)
+
+
+def torchrun(ranks, *arguments, timeout=300):
+    options = "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"
+    return run(
+        [sys.executable, "-m", "torch.distributed.run", *options, *arguments], timeout=timeout
+    )
+
+
+def run(command, path=os.environ["PATH"], succeeds=True, timeout=300):
     job = subprocess.Popen(
-        [*start, "-np", *map(str, (ranks, *launcher, sys.executable, *arguments))],
+        list(map(str, command)),
         cwd=ROOT,
         env={**os.environ, "OMP_NUM_THREADS": "1", "TF_CPP_MIN_LOG_LEVEL": "2", "PATH": path},
         stdout=subprocess.PIPE,
@@ -35,9 +47,9 @@ def horovodrun(
     return output
 
 
-def pytest_on_ranks(ranks, file, *arguments, timeout=300):
+def pytest_on_ranks(ranks, file, *arguments, run=horovodrun, timeout=300):
     """Runs a file of tests in which every rank takes part in every test."""
-    path = Path(__file__).with_name(file)
+    path = Path(__file__).parent / file
     options = (
         "-x",
         "-q",
@@ -47,5 +59,5 @@ def pytest_on_ranks(ranks, file, *arguments, timeout=300):
         "--timeout=120",
         "--timeout-method=thread",
     )
-    output = horovodrun(ranks, "-m", "pytest", *options, path, *arguments, timeout=timeout)
+    output = run(ranks, "-m", "pytest", *options, path, *arguments, timeout=timeout)
     assert output.count(" passed") == ranks, output

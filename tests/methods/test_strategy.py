@@ -156,10 +156,10 @@ def test_a_function_cannot_be_saved(tmp_path):
     ],
 )
 def test_auto_chooses_by_the_times(rule, dense, sparse, chosen, monkeypatch):
-    monkeypatch.setattr(timing, "dense_seconds", lambda *_: dense)
+    monkeypatch.setattr(timing, "dense_seconds", lambda *_, longest: (dense, False))
     monkeypatch.setattr(timing, "median_seconds", lambda _, dgc, budget: sparse[dgc.sparsity])
     warm_up, report = auto.choose(
-        SimpleNamespace(size=2), auto.Trials(rule, 1, None, lambda dgc: dgc)
+        SimpleNamespace(size=2), rule, SimpleNamespace(step=lambda dgc: dgc)
     )
     assert warm_up[-1:] == chosen
     assert ("dense training" in report) == (not chosen)

@@ -34,9 +34,7 @@ def wrap(model, dgc, communicator, optimizer=None, **arguments):
 def synced(model, sync, communicator, optimizer=None, dgc=None):
     optimizer = optimizer or torch.optim.SGD(model.parameters(), lr=0.05)
     courier = courier_over(communicator)
-    return SyncOptimizer(
-        optimizer, sync, dgc, courier, communicator, model.named_parameters(), None
-    )
+    return SyncOptimizer(optimizer, sync, dgc, courier, communicator, model.named_parameters())
 
 
 def loss_of(model, *seed):

@@ -1,4 +1,4 @@
-"""Parameter shapes of the models that the benchmarks time."""
+"""Parameter shapes of the models that can be timed by name."""
 
 Shape = tuple[int, ...]
 
