@@ -80,7 +80,7 @@ def _measure(trials: Any, options: list[DGC], model: str, compute_ms: float | No
     timings = [Timing(0.0, 1e3 * (exchange + update), trials.dense_bytes, "allreduce", estimated)]
     for dgc in options:
         step = trials.step(dgc)
-        stats, seconds = step(), timing.median_seconds(courier, step, budget=2)
+        seconds, stats = timing.median_seconds(courier, step, budget=2), step()
         timings.append(Timing(stats.sparsity, 1e3 * seconds, stats.bytes_sent, stats.collective))
         del step  # frees its weights before the next are made
     # In a ring allreduce, a rank sends the model 2 (N - 1) / N times.

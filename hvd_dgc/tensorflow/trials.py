@@ -31,7 +31,7 @@ class Trials:
     def local_step(self) -> Callable[[], object]:
         optimizer = keras.optimizers.SGD(0.01, momentum=0.9)
         step = self._graph(optimizer)
-        return lambda: (step(), optimizer.variables[-1].value[..., :1].numpy())
+        return lambda: (step(), tf.reshape(optimizer.variables[-1], [-1])[:1].numpy())
 
     def step(self, dgc: DGC) -> Callable[[], Stats]:
         optimizer = DistributedOptimizer(keras.optimizers.SGD(0.01, momentum=0.9), compression=dgc)

@@ -16,7 +16,7 @@ def horovodrun(
     program = Path(sys.executable).with_name("horovodrun")
     start = [Path(__file__).with_name("two_hosts.sh"), program] if two_hosts else [program]
     path = os.pathsep.join(map(str, filter(None, (tools, os.environ["PATH"]))))
-    command = [*start, "-np", ranks, *launcher, sys.executable, *arguments]
+    command = [*start, "--gloo", "-np", ranks, *launcher, sys.executable, *arguments]
     return run(command, path=path, succeeds=succeeds, timeout=timeout)
 
 

@@ -11,8 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from hvd_dgc import CheckpointError, ExchangeError
-from hvd_dgc.checkpoint import courier
+from hvd_dgc import CheckpointError, ExchangeError, courier
 from tests.end_to_end.training import front_end
 
 FRAMEWORK = os.environ["FRAMEWORK"]

@@ -1,7 +1,7 @@
 import pytest
 
-from benchmarks.shapes import MODELS
 from hvd_dgc import DGC, rules
+from hvd_dgc.bench.shapes import MODELS
 from hvd_dgc.engine import Engine
 from hvd_dgc.layout import TensorSpec
 from hvd_dgc.native.abi import DType
