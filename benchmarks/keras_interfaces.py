@@ -75,7 +75,7 @@ def steps(interface: str, shapes: Sequence[Shape], dtype: str, feature: Any) -> 
         marks.append(time.perf_counter())
     else:
 
-        def mark(*_: object) -> None:
+        def mark(*_: object, **__: object) -> None:
             marks.append(time.perf_counter())
 
         clock = keras.callbacks.LambdaCallback(on_train_batch_begin=mark, on_epoch_end=mark)

@@ -31,12 +31,17 @@ class Replay(TorchCommunicator):
     def broadcast_state(self, state: object, root_rank: int) -> None:
         raise NotImplementedError
 
-    def _allgather(self, array: Tensor, name: str) -> Callable[[], Tensor]:
+    def _broadcast(self, array: Tensor, rank: int, name: str) -> Callable[[], Tensor]:
+        raise NotImplementedError
+
+    def allgather(self, array: Tensor, name: str) -> Callable[[], Tensor]:
         header = HEADER_BYTES // array.element_size()
         other = self.earlier if self.earlier.shape == array.shape else array
         gathered = torch.cat([array, array[:header], other[header:]])
         self.earlier = gathered[: len(array)]
         return lambda: gathered
+
+    _allgather = allgather
 
     def _alltoall(self, array: Tensor, name: str) -> Callable[[], Tensor]:
         raise NotImplementedError
@@ -88,6 +93,7 @@ def main() -> None:
     parser.add_argument("--optimizer", choices=OPTIMIZERS, default="sgd")
     parser.add_argument("--sparsity", type=float, default=0.999)
     parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--copies", type=int, default=1, help="of the model's parameters")
     parser.add_argument("--steps", type=int, default=40)
     args = parser.parse_args()
     torch.set_num_threads(args.threads)
@@ -104,7 +110,7 @@ def main() -> None:
 
 
 def measure(model: str, kind: str, args: argparse.Namespace) -> list[object]:
-    weights = parameters(MODELS[model], getattr(torch, args.dtype))
+    weights = parameters(MODELS[model] * args.copies, getattr(torch, args.dtype))
     gradients = gradient_stream(weights, kind)
 
     def feed(_: str = "") -> None:

@@ -66,6 +66,10 @@ class ThreadCommunicator(TorchCommunicator):
         wait = self.share(name, array.clone())
         return lambda: self.join(wait())
 
+    def _broadcast(self, array, rank, name):
+        wait = self.share(name, array.clone() if rank == self.rank else None)
+        return lambda: array.copy_(wait()[rank])
+
     def _alltoall(self, array, name):
         wait = self.share(name, array.clone().view(self.size, -1))
         return lambda: self.join([parts[self.rank] for parts in wait()])

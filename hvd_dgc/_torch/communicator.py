@@ -1,12 +1,15 @@
 """What the torch optimizer needs of a transport, and the count of what it hands over."""
 
 from abc import ABC, abstractmethod
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from hvd_dgc.exchange import Pending
+
+LONG_BYTES = 2**21
 
 
 class TorchCommunicator(ABC):
@@ -24,7 +27,11 @@ class TorchCommunicator(ABC):
     def size(self) -> int: ...
 
     def allgather(self, array: Tensor, name: str) -> Pending:
+        """The result may be overwritten by the next one of that name."""
         self.bytes_sent += array.nbytes
+        if array.is_cpu and array.nbytes >= LONG_BYTES:
+            return self._allgather_by_broadcasts(array, name)
+        self._gathered.pop(name, None)
         return self._allgather(array, name)
 
     def alltoall(self, array: Tensor, name: str) -> Pending:
@@ -41,12 +48,37 @@ class TorchCommunicator(ABC):
 
     def from_first(self, array: Tensor, copies: int, name: str) -> Tensor:
         """The first rank's array, which is `copies` times as long as this rank's."""
-        return self.allgather(array[:0] if self.rank else array, name)()  # type: ignore[no-any-return]
+        return self._allgather(array[:0] if self.rank else array, name)()  # type: ignore[no-any-return]
 
     def allgather_bytes(self, data: bytes, name: str, device: torch.device) -> bytes:
         """Joins the ranks' bytes, which may differ in length."""
         array = torch.frombuffer(bytearray(data), dtype=torch.uint8).to(device)
-        return bytes(self.allgather(array, name)().cpu().numpy())
+        return bytes(self._allgather(array, name)().cpu().numpy())
+
+    @cached_property
+    def _gathered(self) -> dict[str, Tensor]:
+        return {}
+
+    def _allgather_by_broadcasts(self, array: Tensor, name: str) -> Pending:
+        """Gloo's own allgather copies each part twice, into memory that is new at every call."""
+        # A rank with another plan meets this one here, and the kernels then refuse the result.
+        length = torch.tensor([array.nbytes]).view(array.dtype)
+        if not torch.equal(lengths := self._allgather(length, name)(), length.repeat(self.size)):
+            return lambda: lengths
+        if name not in self._gathered or self._gathered[name].shape != (self.size, len(array)):
+            self._gathered[name] = array.new_empty(self.size, len(array))
+        parts = self._gathered[name]
+        parts[self.rank] = array
+        waits = [
+            self._broadcast(part, rank, f"{name}.{rank}.part") for rank, part in enumerate(parts)
+        ]
+
+        def wait() -> Tensor:
+            for finished in waits:
+                finished()
+            return parts.flatten()
+
+        return wait
 
     @abstractmethod
     def broadcast_state(self, state: Any, root_rank: int) -> Any:
@@ -54,6 +86,10 @@ class TorchCommunicator(ABC):
 
     @abstractmethod
     def _allgather(self, array: Tensor, name: str) -> Pending: ...
+
+    @abstractmethod
+    def _broadcast(self, array: Tensor, rank: int, name: str) -> Pending:
+        """Overwrites `array` with that rank's."""
 
     @abstractmethod
     def _allreduce(self, array: Tensor, name: str, mean: bool) -> Pending: ...

@@ -51,6 +51,10 @@ class ProcessGroupCommunicator(TorchCommunicator):
         work = dist.all_gather(list(gathered), array, self._group, async_op=True)
         return lambda: _after(work, gathered.flatten())
 
+    def _broadcast(self, array: Tensor, rank: int, name: str) -> Pending:
+        work = dist.broadcast(array, group=self._group, async_op=True, group_src=rank)
+        return lambda: _after(work, array)
+
     def _alltoall(self, array: Tensor, name: str) -> Pending:
         received = torch.empty_like(array)
         work = dist.all_to_all_single(received, array, group=self._group, async_op=True)

@@ -59,6 +59,11 @@ class HorovodCommunicator(TorchCommunicator):
         handle = hvd.allgather_async(_staged(array), name, self._process_set())
         return lambda: hvd.synchronize(handle).to(array.device)
 
+    def _broadcast(self, array: Tensor, rank: int, name: str) -> Pending:
+        ours = self._process_set()
+        handle = hvd.broadcast_async_(array, ours.ranks[rank], name, ours)
+        return lambda: hvd.synchronize(handle)
+
     def _alltoall(self, array: Tensor, name: str) -> Pending:
         handle = hvd.alltoall_async(_staged(array), name=name, process_set=self._process_set())
         return lambda: hvd.synchronize(handle)[0].to(array.device)

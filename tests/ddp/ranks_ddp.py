@@ -76,6 +76,12 @@ def test_same_weights_as_with_horovod(kind, options):
     assert optimizer.stats().ratio > 3
 
 
+def test_long_payloads_go_by_broadcasts(monkeypatch):
+    expected = in_threads(plain_loop)
+    monkeypatch.setattr("hvd_dgc._torch.communicator.LONG_BYTES", 100)
+    assert_identical(plain_loop(*registered(perceptron()), RANK), expected)
+
+
 def test_ddp_itself_sends_nothing():
     model, optimizer = registered(perceptron(), dgc=DGC(0.9, **SMALL))
     train(model, optimizer, RANK, range(3))

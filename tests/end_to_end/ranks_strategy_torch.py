@@ -133,6 +133,13 @@ def test_gradient_merge_steps_once_on_the_mean(dgc):
         optimizer.step()
 
 
+def test_long_payloads_go_by_broadcasts(monkeypatch):
+    expected = minimize(*distribute(perceptron(), dgc=True, dgc_configs=SPARSE), range(4))
+    monkeypatch.setattr("hvd_dgc._torch.communicator.LONG_BYTES", 100)
+    actual = minimize(*distribute(perceptron(), dgc=True, dgc_configs=SPARSE), range(4))
+    assert_identical(actual, expected)
+
+
 def test_clipping_acts_on_the_unscaled_mean():
     model, optimizer = distribute(perceptron(torch.float32), amp=True, amp_loss_scaling=64)
     before = nn.utils.parameters_to_vector(model.parameters())

@@ -16,6 +16,7 @@ PATTERNS = {
     "few values": lambda x: x.round(),
     "rising": lambda x: x.abs().sort().values,
     "one hot stretch": lambda x: x * (1 + 1000 * (torch.arange(len(x)) // 500 == 3)),
+    "periodic": lambda x: x * (1 + 1000 * (torch.arange(len(x)) % 64 == 0)),
     "mostly zero": lambda x: x * (x > 3.5),
     "wide range": lambda x: x * torch.exp(15 * x.roll(1)),
     "tiny": lambda x: x.sign() * 1e-37 + x * 1e-36,
@@ -35,7 +36,7 @@ def assert_sends_top_k(values, sparsity, device):
 
 
 @pytest.mark.parametrize("pattern", PATTERNS)
-@pytest.mark.parametrize("sparsity", [0.75, 0.999])
+@pytest.mark.parametrize("sparsity", [0.75, 0.9375, 0.999])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_hard_inputs(pattern, sparsity, dtype, device):
     assert_sends_top_k(PATTERNS[pattern](noise(0, 70_001, dtype=dtype)), sparsity, device)

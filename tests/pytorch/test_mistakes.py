@@ -123,3 +123,17 @@ def test_names_must_be_usable():
             wrap(model, DGC(exclude=["bais"]), communicator)
 
     on_ranks(1, run)
+
+
+@pytest.mark.parametrize("long_bytes", [1, 1000])
+def test_long_payloads_that_differ_in_length_are_explained(long_bytes, monkeypatch):
+    def run(communicator):
+        model = perceptron()
+        optimizer = wrap(model, DGC([0.1, 0.9], rampup_step=6, min_size=1), communicator)
+        train(model, optimizer, communicator.rank, range(2))
+        optimizer._bind().step += communicator.rank
+        with pytest.raises(ExchangeError, match="number of steps taken"):
+            train(model, optimizer, communicator.rank, range(1))
+
+    monkeypatch.setattr("hvd_dgc._torch.communicator.LONG_BYTES", long_bytes + 8)
+    on_ranks(2, run)

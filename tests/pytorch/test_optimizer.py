@@ -232,7 +232,9 @@ def test_reentrant_checkpointing():
     assert_identical(on_ranks(2, run)[0], plain_run())
 
 
-def test_dense_steps_overlap_the_backward_pass():
+def test_dense_steps_overlap_the_backward_pass(monkeypatch):
+    monkeypatch.setattr("hvd_dgc._torch.buckets.BUCKET_SIZE", 10)
+
     def run(communicator):
         model = perceptron()
         optimizer = wrap(model, DGC(**WARM_UP), communicator)

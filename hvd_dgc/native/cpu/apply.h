@@ -28,6 +28,30 @@ void descend_everywhere(const Tensor<T> tensor, const S* sums, S ranks, S rate, 
     tensor.set_weight(first + i, descend(tensor.weight(first + i), sums[i], ranks, rate));
 }
 
+// A run of a row's values. Unlike a loop over Payload::value, this vectorises.
+template <class S>
+void decode(Payload payload, const dgc_row& row, int64_t first, int count, S* __restrict values) {
+  if (row.route == DGC_EXACT)
+    return void(std::copy_n(payload.at<S>(row.values_at) + first, count, values));
+  const Ladder<S> ladder = payload.ladder<S>(row);
+  const uint8_t* codes = payload.codes(row) + first;
+  for (int j = 0; j < count; ++j) values[j] = ladder.decode(codes[j]);
+}
+
+// Adds one rank's entries of a tile to the sums.
+template <class S>
+void add_entries(Payload payload, const dgc_row row, int64_t tile, S* __restrict sums) {
+  constexpr int kBatch = 256;
+  int64_t end = payload.starts(row)[tile + 1];
+  for (int64_t first = payload.starts(row)[tile]; first < end; first += kBatch) {
+    int count = least<int64_t>(kBatch, end - first);
+    const uint16_t* indices = payload.indices(row) + first;
+    S values[kBatch];
+    decode(payload, row, first, count, values);
+    for (int j = 0; j < count; ++j) sums[indices[j]] += values[j];
+  }
+}
+
 // Adds up the ranks' entries of one tile in rank order, and steps those weights.
 template <class T, class S>
 void descend_at_entries(const dgc_call& call, const Tensor<T>& tensor, S rate, int64_t tile) {
@@ -43,13 +67,11 @@ void descend_at_entries(const dgc_call& call, const Tensor<T>& tensor, S rate, i
     }
   };
   S sums[DGC_TILE], ranks = call.ranks;
-  auto add = [&](int i, Payload payload, int64_t entry) {
-    sums[i] += payload.value<S>(row, entry);
-  };
   // From this density on, most cache lines hold an entry and a vector pass is faster.
   if (16 * row.k * (senders_end(call, row) - first_sender(row)) >= row.size) {
     std::fill_n(sums, least<int64_t>(DGC_TILE, row.size - first), S(0));
-    for_entries(add);
+    for (int64_t rank = first_sender(row); rank < senders_end(call, row); ++rank)
+      add_entries(Payload(call, rank), row, tile, sums);
     return descend_everywhere(tensor, sums, ranks, rate, tile);
   }
   for_entries([&](int i, Payload, int64_t) {
@@ -57,7 +79,8 @@ void descend_at_entries(const dgc_call& call, const Tensor<T>& tensor, S rate, i
     __builtin_prefetch(tensor.weights + first + i, 1);
     if constexpr (has_master<T>) __builtin_prefetch(tensor.master + first + i, 1);
   });
-  for_entries(add);
+  for_entries(
+      [&](int i, Payload payload, int64_t entry) { sums[i] += payload.value<S>(row, entry); });
   for_entries([&](int i, Payload, int64_t) {
     tensor.set_weight(first + i, descend(tensor.weight(first + i), sums[i], ranks, rate));
     sums[i] = 0;  // another rank may have chosen the same index

@@ -1,6 +1,10 @@
 // Exact top-k by magnitude, with ties going to the lower index.
 #pragma once
 
+#ifdef __AVX512F__
+#include <immintrin.h>
+#endif
+
 #include "workspace.h"
 
 namespace dgc::cpu {
@@ -10,8 +14,6 @@ template <class K>
 struct Cut {
   K threshold;
   int64_t ties;
-
-  DGC_INLINE bool takes(K key) { return key > threshold || (key == threshold && ties-- > 0); }
 };
 
 // A cut that takes the k largest values, and up to `slack` more. At least k must reach `floor`.
@@ -44,6 +46,18 @@ Cut<Key<S>> find_cut(const S* values, int64_t size, int64_t k, int64_t slack, Ke
 // One bit for each of `count` values, at most 64: whether its key reaches `floor`.
 template <class S>
 DGC_INLINE uint64_t reaching(const S* values, int count, Key<S> floor) {
+#ifdef __AVX512F__
+  if (sizeof(S) == 4 && count % 16 == 0) {
+    uint64_t bits = 0;
+    for (int j = 0; j < count; j += 16) {
+      Key<S> keys[16];
+      for (int i = 0; i < 16; ++i) keys[i] = key_of(values[j + i]);
+      __mmask16 reach = _mm512_cmpge_epi32_mask(_mm512_loadu_si512(keys), _mm512_set1_epi32(floor));
+      bits |= uint64_t(reach) << j;
+    }
+    return bits;
+  }
+#endif
   uint8_t flags[64] = {};
   for (int j = 0; j < count; ++j) flags[j] = key_of(values[j]) >= floor;
   uint64_t bits = 0;
@@ -55,26 +69,58 @@ DGC_INLINE uint64_t reaching(const S* values, int count, Key<S> floor) {
   return bits;
 }
 
-// Calls `visit` with the index of each value that reaches `floor`, among `span` from `first` on.
-template <int span, class S, class Visit>
-DGC_INLINE void for_reaching(const S* values, int64_t size, int64_t first, Key<S> floor,
-                             Visit visit) {
-  uint64_t bits = size - first >= span ? reaching(values + first, span, floor)
-                                       : reaching(values + first, size - first, floor);
-  for (; bits; bits &= bits - 1) visit(first + __builtin_ctzll(bits));
+// The same, with a constant count for a full block.
+template <int span = 64, class S>
+DGC_INLINE uint64_t reaching_in_block(const S* values, int64_t left, Key<S> floor) {
+  return left >= span ? reaching(values, span, floor) : reaching(values, left, floor);
 }
 
-// Appends, in rising order, the indices of the k largest values and of up to `slack` more.
-// Returns a key that they all reach.
+// Appends, in rising order, the indices of the values that a cut takes. Returns its threshold.
+template <class S>
+Key<S> take(const S* values, int64_t size, Cut<Key<S>> cut, uint32_t*& out) {
+  uint32_t* next = out;
+  for (int64_t first = 0; first < size; first += 64) {
+    int64_t count = size - first;
+    uint64_t bits = reaching_in_block(values + first, count, cut.threshold + 1);
+    uint64_t ties =
+        cut.ties > 0 ? reaching_in_block(values + first, count, cut.threshold) & ~bits : 0;
+    for (; ties && cut.ties > 0; ties &= ties - 1, --cut.ties) bits |= ties & -ties;
+    for (; bits; bits &= bits - 1) *next++ = first + __builtin_ctzll(bits);
+  }
+  out = next;
+  return cut.threshold;
+}
+
+// The indices of the k largest values and of up to `slack` more. Returns a key that they all reach.
 template <class S>
 Key<S> top_k(const S* values, int64_t size, int64_t k, int64_t slack, Key<S> floor,
              uint32_t*& out) {
-  auto cut = find_cut(values, size, k, slack, floor);
-  for (int64_t first = 0; first < size; first += 64)
-    for_reaching<64>(values, size, first, cut.threshold + (cut.ties <= 0), [&](int64_t i) {
-      if (cut.takes(key_of(values[i]))) *out++ = i;
-    });
-  return cut.threshold;
+  return take(values, size, find_cut(values, size, k, slack, floor), out);
+}
+
+// The exact cut in one pass: a sample brackets it, and only the values in the bracket are searched.
+// `space` has room for k values. Where the sample misleads, the whole tensor is searched.
+template <class S>
+Cut<Key<S>> find_cut_by_sample(const S* values, int64_t size, int64_t k, S* space) {
+  int64_t samples = least(k, least<int64_t>(size / 64, 1 << 16));
+  int64_t expected = k * samples / size, margin = 4 * sqrt(expected) + 1;
+  if (expected < 64 || expected + margin > samples) return find_cut(values, size, k, 0, 0);
+  int64_t stride = size / samples;
+  for (int64_t i = 0; i < samples; ++i) space[i] = values[i * stride + scramble(i) % stride];
+  Key<S> low = find_cut(space, samples, expected + margin, 0, 0).threshold;
+  Key<S> high = find_cut(space, samples, expected - margin, 0, low).threshold;
+
+  int64_t above = 0, count = 0;
+  for (int64_t first = 0; first < size && count + 64 <= k; first += 64) {
+    const S* block = values + first;
+    uint64_t over = reaching_in_block(block, size - first, high + 1);
+    above += __builtin_popcountll(over);
+    uint64_t bits = reaching_in_block(block, size - first, low) & ~over;
+    for (; bits; bits &= bits - 1) space[count++] = block[__builtin_ctzll(bits)];
+  }
+  bool holds = count + 64 <= k && above < k && k <= above + count;
+  if (!holds) return find_cut(values, size, k, 0, 0);
+  return find_cut(space, count, k - above, 0, low);
 }
 
 // Fills `space.chosen` by way of the peaks. Returns false if the finalists do not fit.
@@ -88,10 +134,13 @@ bool select_by_peaks(const S* residual, const dgc_row& row, const RowSpace& spac
   for (const uint32_t* group = space.groups; group < groups_end; ++group) {
     if (count + kGroup > room) return false;
     prefetch_group(residual, group[least<int64_t>(24, groups_end - group - 1)]);
-    for_reaching<kGroup>(residual, row.size, int64_t(*group) * kGroup, floor, [&](int64_t i) {
+    int64_t first = int64_t(*group) * kGroup;
+    uint64_t bits = reaching_in_block<kGroup>(residual + first, row.size - first, floor);
+    for (; bits; bits &= bits - 1) {
+      int64_t i = first + __builtin_ctzll(bits);
       values[count] = residual[i];
       space.finalists[count++] = i;
-    });
+    }
   }
   top_k(values, count, row.k, 0, floor, chosen);
   for (int64_t i = 0; i < row.k; ++i) space.chosen[i] = space.finalists[space.chosen[i]];
@@ -101,8 +150,9 @@ bool select_by_peaks(const S* residual, const dgc_row& row, const RowSpace& spac
 template <class S>
 void select(const S* residual, const dgc_row& row, const RowSpace& space) {
   uint32_t* chosen = space.chosen;
-  if (!(selects_by_peaks(row) && select_by_peaks(residual, row, space)))
-    top_k(residual, row.size, row.k, 0, 0, chosen);
+  if (selects_by_peaks(row) && select_by_peaks(residual, row, space)) return;
+  S* room = static_cast<S*>(space.values);
+  take(residual, row.size, find_cut_by_sample(residual, row.size, row.k, room), chosen);
 }
 
 }  // namespace dgc::cpu
