@@ -17,7 +17,7 @@ from typing import Any
 import link
 from timing import print_table
 
-from hvd_dgc import DGC, DistributedStrategy, GeoSGD, LocalSGD, rules
+from hvd_dgc import DGC, DistributedStrategy, LocalSGD, rules
 from hvd_dgc.bench.shapes import MODELS
 
 STAGES = (0, 2, 4)  # of the default warm-up
@@ -45,11 +45,10 @@ class Feature:
     def arguments(self) -> dict[str, Any]:
         """For `DistributedOptimizer`."""
         strategy = self.strategy()
-        if strategy.dgc:
-            return {"compression": DGC(**strategy.dgc_configs)}
-        if strategy.localsgd:
-            return {"sync": LocalSGD(strategy.localsgd_k_step)}
-        return {} if strategy.sync else {"sync": GeoSGD(strategy.async_k_step)}
+        arguments = {"compression": DGC(**strategy.dgc_configs)} if strategy.dgc else {}
+        return arguments | (
+            {"sync": LocalSGD(strategy.localsgd_k_step)} if strategy.localsgd else {}
+        )
 
 
 FEATURES = {
@@ -60,6 +59,7 @@ FEATURES = {
     "lars": Feature({"lars": True}),
     "lamb": Feature({"lamb": True}, adam=True),
     "localsgd": Feature({"localsgd": True}, steps=9),
+    "dgc-localsgd": Feature({"dgc": True, "localsgd": True}, steps=9),
 }
 
 

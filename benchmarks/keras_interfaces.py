@@ -47,7 +47,12 @@ def start(threads: int) -> int:
 
 
 def interfaces(feature: Any) -> list[str]:
-    return ["custom loop", "fit", "strategy", *(["Horovod"] if "dgc" in feature.options else [])]
+    return [
+        "custom loop",
+        "fit",
+        "strategy",
+        *(["Horovod"] if feature.arguments().keys() == {"compression"} else []),
+    ]
 
 
 def steps(interface: str, shapes: Sequence[Shape], dtype: str, feature: Any) -> Iterator[float]:

@@ -35,7 +35,8 @@ def perceptron(_: image_data.Split) -> nn.Module:
 
 MODELS = {"perceptron": perceptron, "convolutions": torch_mnist.make_model}
 SETUPS = {
-    "DGC": horovod(DGC()),
+    "DGC(0.99)": horovod(DGC(0.99)),
+    "DGC()": horovod(DGC()),
     "PowerSGD, rank 1": ddp(1),
     "PowerSGD, rank 4": ddp(4),
     "Horovod, fp16": horovod(hvd.Compression.fp16),
@@ -76,7 +77,7 @@ def plot(curves: dict[str, Curve], args: argparse.Namespace) -> None:
     axes = figure.add_subplot(xlabel="seconds of training", ylabel="test accuracy, %", xscale="log")
     for name, curve in curves.items():
         seconds, accuracies = zip(*curve, strict=True)
-        style = {"linewidth": 2.5, "color": "black"} if name == "DGC" else {}
+        style = {"linewidth": 2.5 if name.startswith("DGC") else 1.2}
         label = f"{name}: {seconds[-1]:.0f} s" if accuracies[-1] >= args.accuracy else name
         axes.plot(seconds, [100 * x for x in accuracies], label=label, **style)
     axes.axhline(100 * args.accuracy, color="grey", linestyle=":")

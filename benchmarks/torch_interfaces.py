@@ -40,7 +40,11 @@ def start(threads: int) -> int:
 
 
 def interfaces(feature: Any) -> list[str]:
-    return ["drop-in", "strategy", *(["Horovod", "DDP"] if "dgc" in feature.options else [])]
+    return [
+        "drop-in",
+        "strategy",
+        *(["Horovod", "DDP"] if feature.arguments().keys() == {"compression"} else []),
+    ]
 
 
 def steps(interface: str, shapes: Sequence[Shape], dtype: str, feature: Any) -> Iterator[float]:

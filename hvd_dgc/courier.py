@@ -21,15 +21,16 @@ class Courier:
 
     def __init__(self, hvd: Any, to_tensor: Callable[[Any], Any]) -> None:
         self._hvd, self._to_tensor = hvd, to_tensor
+        self._place: tuple[int, int] | None = None
         self._failure: str | None = None
 
     @property
     def rank(self) -> int:
-        return int(self._hvd.rank())
+        return self._rank_and_size()[0]
 
     @property
     def size(self) -> int:
-        return int(self._hvd.size())
+        return self._rank_and_size()[1]
 
     def allgather(self, array: NDArray[Any], name: str) -> Pending:
         return self._hvd.allgather(self._to_tensor(array), name=name).numpy  # type: ignore[no-any-return]
@@ -86,6 +87,12 @@ class Courier:
         own, self._failure = self._failure, None
         if failure := next(filter(None, self.gather(own)), None):
             raise kind(failure)
+
+    def _rank_and_size(self) -> tuple[int, int]:
+        # The last known ones let state be restored while an elastic job resets.
+        if self._place is None or self._hvd.is_initialized():
+            self._place = int(self._hvd.rank()), int(self._hvd.size())
+        return self._place
 
     def _add_up(self, piece: NDArray[Any], name: str) -> None:
         piece[:] = self._hvd.allreduce(self._to_tensor(piece), name=name, op=self._hvd.Sum).numpy()

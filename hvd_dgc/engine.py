@@ -19,6 +19,7 @@ from hvd_dgc.version import __version__
 
 AUDIT_PERIOD = 256  # steps between comparisons of the ranks' weights
 MIN_WORKERS_TO_SPLIT = 16
+SPLIT_SPARSITY = 0.9975  # where the default then ends; at 0.999 the second selection costs accuracy
 
 _log = logging.getLogger("hvd_dgc")
 
@@ -65,6 +66,8 @@ class Engine:
         # The state does not depend on the number of workers, which may change.
         self._options = options if options and any(options.schedule(rule).sparsities) else None
         self.tensors = classify(parameters, self._options)
+        if options and options.sparsity is None and _splits(rule, self.tensors, options, workers):
+            self.schedule = self.schedule.up_to(SPLIT_SPARSITY)
         self.slots = [slots_of(rule, tensor) for tensor in self.tensors]
         self.channel = f"dgc.{fingerprint([(t.shape, t.dtype) for t in self.tensors]) % 2**32:x}"
         self.plans = {
@@ -128,15 +131,19 @@ def plan_for(
     workers: int,
     rank: int,
 ) -> Plan:
+    if _splits(rule, tensors, options, workers):
+        return SplitPlan(rule, tensors, sparsity, workers, rank)
+    return GatherPlan(rule, tensors, sparsity, workers)
+
+
+def _splits(rule: Rule, tensors: Sequence[TensorSpec], options: Options, workers: int) -> bool:
     """Splitting costs a second collective and a second selection, so it has to save much.
 
     The last stage decides for all, since TensorFlow runs every sparse stage with one trace.
     """
     may_split = workers >= MIN_WORKERS_TO_SPLIT and options.quantize
     last = options.schedule(rule).sparsities[-1]
-    if may_split and _splitting_pays(rule, tuple(tensors), last, workers):
-        return SplitPlan(rule, tensors, sparsity, workers, rank)
-    return GatherPlan(rule, tensors, sparsity, workers)
+    return may_split and _splitting_pays(rule, tuple(tensors), last, workers)
 
 
 @lru_cache(maxsize=1)

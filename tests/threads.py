@@ -89,6 +89,9 @@ class ThreadHorovod:
         self.rank, self.size = (lambda: communicator.rank), (lambda: communicator.size)
         self.share = lambda name, value: communicator.share(name, copy.deepcopy(value))()
 
+    def is_initialized(self):
+        return True
+
     def allgather(self, tensor, name):
         return torch.cat(self.share(name, tensor))
 

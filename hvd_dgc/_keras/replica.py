@@ -1,6 +1,6 @@
 """A Keras optimizer and its model, as `sync` sees them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -12,6 +12,8 @@ from hvd_dgc._keras.patches import unwrapped
 from hvd_dgc._keras.state import raw
 from hvd_dgc.owners import instances, owners
 from hvd_dgc.sync.replica import ALL, Gradient, Hyperparameters, Patch, Rows, Survey, Values
+
+Means = Callable[[list[tf.Tensor]], list[tf.Tensor]]  # over the ranks, of tensors of one dtype
 
 
 def compiled_with(optimizer: Any) -> Any:
@@ -28,8 +30,10 @@ def compiled_with(optimizer: Any) -> Any:
 class KerasReplica:
     """Its methods run eagerly, between the ops of a step's graph or outside it."""
 
-    def __init__(self, optimizer: Any, attend: Callable[[str, Any, bool], None]) -> None:
-        self._optimizer, self._attend = optimizer, attend
+    def __init__(
+        self, optimizer: Any, means: Means, attend: Callable[[str, Any, bool], None]
+    ) -> None:
+        self._optimizer, self._means, self._attend = optimizer, means, attend
         self._variables: list[Any] = []
         # Of the step that is under way, by the variable's id.
         self.gradients: dict[int, Any] = {}
@@ -65,8 +69,7 @@ class KerasReplica:
         tensor = (
             tf.convert_to_tensor(tensor) if isinstance(rows, slice) else tensor.sparse_read(rows)
         )
-        is_half = tensor.dtype in (tf.float16, tf.bfloat16)
-        return np.asarray(tf.cast(tensor, tf.float32) if is_half else tensor)
+        return np.asarray(_widened(tensor))
 
     def write(self, tensor: Any, values: Values, rows: Rows = ALL) -> None:
         variable = raw(tensor)
@@ -80,6 +83,15 @@ class KerasReplica:
         return values.astype(raw(tensor).dtype.as_numpy_dtype, copy=False).astype(
             values.dtype, copy=False
         )
+
+    def average(self, tensors: Sequence[Any]) -> None:
+        variables = list(map(raw, tensors))
+        means = self._means([_widened(variable.read_value()) for variable in variables])
+        for variable, mean in zip(variables, means, strict=True):
+            variable.assign(
+                mean if mean.dtype == variable.dtype else tf.cast(mean, variable.dtype),
+                read_value=False,
+            )
 
     def gradient(self, parameter: Any) -> Gradient:
         values, rows = self.gradients.get(id(parameter)), self.sparse_rows.get(id(parameter))
@@ -123,3 +135,7 @@ class KerasReplica:
 
     def attend_checkpoint(self, path: str, *, saving: bool) -> None:
         self._attend(path, self._optimizer, saving)
+
+
+def _widened(tensor: tf.Tensor) -> tf.Tensor:
+    return tf.cast(tensor, tf.float32) if tensor.dtype in (tf.float16, tf.bfloat16) else tensor

@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from hvd_dgc._keras.patches import unwrapped
-from hvd_dgc._keras.replica import KerasReplica
+from hvd_dgc._keras.replica import KerasReplica, Means
 from hvd_dgc._keras.state import raw
 from hvd_dgc._keras.wrapper import Aggregation, Wrapper
 from hvd_dgc.courier import Courier
@@ -34,10 +34,11 @@ class Synced(Roles, Wrapper):
         dgc: Options | None,
         courier: Courier,
         aggregation: Aggregation,
+        means: Means,
         attend_checkpoint: Callable[[str, Any, bool], None],
     ) -> None:
         self._aggregation = aggregation
-        self._replica = KerasReplica(self, attend_checkpoint)
+        self._replica = KerasReplica(self, means, attend_checkpoint)
         self.cadence = cadence_for(sync, dgc, self._replica, courier)
         self._pushes_gradients = isinstance(sync, AsyncSGD)
         with tf.init_scope():

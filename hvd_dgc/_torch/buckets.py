@@ -1,6 +1,6 @@
 """The dense average of the gradients, started while the backward pass runs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -13,10 +13,18 @@ BUCKET_SIZE = 2**18  # values; a tensor of this size travels alone, with no copy
 
 
 class Buckets:
-    """They start in one order on all ranks, whichever gradients each has, and in whatever order."""
+    """They start in one order on all ranks, whichever gradients each has, and in whatever order.
 
-    def __init__(self, weights: Sequence[Tensor], channel: str) -> None:
-        self._channel = channel
+    `values_of` gives what to average of a weight.
+    """
+
+    def __init__(
+        self,
+        weights: Sequence[Tensor],
+        channel: str,
+        values_of: Callable[[Tensor], Tensor] = dense_gradient,
+    ) -> None:
+        self._channel, self._values_of = channel, values_of
         self._buckets: list[list[Tensor]] = []
         filling: dict[torch.dtype, tuple[list[Tensor], int]] = {}
         for weight in reversed(weights):
@@ -58,7 +66,7 @@ class Buckets:
     def _start_next(self, communicator: TorchCommunicator) -> None:
         index = len(self._in_flight)
         name = f"{self._channel}.{index}"
-        gradients = [in_memory_order(dense_gradient(weight)) for weight in self._buckets[index]]
+        gradients = [in_memory_order(self._values_of(weight)) for weight in self._buckets[index]]
         if len(gradients) == 1:
             self._in_flight.append(communicator.allreduce(gradients[0], name, mean=True))
             return

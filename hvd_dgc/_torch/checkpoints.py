@@ -15,6 +15,7 @@ from hvd_dgc.checkpoint import Place, Snapshot
 from hvd_dgc.courier import Courier
 from hvd_dgc.errors import CheckpointError
 from hvd_dgc.state import THIS_PROCESS, Resize, resize_of
+from hvd_dgc.sync.cadence import check_fit
 
 Path = str | PathLike[str]
 
@@ -45,8 +46,10 @@ def load(path: Path, model: nn.Module | None, optimizer: Optimizer, courier: Cou
     def restore(snapshot: Snapshot) -> None:
         state = _decode(snapshot.structure, snapshot)
         state |= _decode(snapshot.server_structure, snapshot) or {}
+        cadence = getattr(optimizer, "cadence", None)
+        check_fit(state["optimizer"].get(state_dicts.SYNC_KEY, ()), cadence, courier.size)
         if model is not None:
-            _check_fit(state["model"], model.state_dict())
+            _check_shapes(state["model"], model.state_dict())
         if extra := state["optimizer"].get(state_dicts.KEY):
             if extra["local"] and not getattr(optimizer, "holds_residuals", False):
                 raise ValueError("it holds DGC's state, and this optimizer has no DGC")
@@ -56,7 +59,7 @@ def load(path: Path, model: nn.Module | None, optimizer: Optimizer, courier: Cou
             model.load_state_dict(state["model"])
         if hasattr(optimizer, "load_window_state") and "window" in state:
             optimizer.load_window_state(state["window"])
-        if cadence := getattr(optimizer, "cadence", None):
+        if cadence:
             cadence.after_loading()
 
     checkpoint.load(path, courier, "torch", _place(optimizer, model, courier), restore)
@@ -79,7 +82,7 @@ def _place(optimizer: Optimizer, model: nn.Module | None, courier: Courier) -> P
     return Place(two_level.rank if two_level else courier.rank)
 
 
-def _check_fit(saved: dict[str, Any], current: dict[str, Any]) -> None:
+def _check_shapes(saved: dict[str, Any], current: dict[str, Any]) -> None:
     """Torch would find this out only after it has overwritten some of the weights."""
     for name in sorted(saved.keys() | current.keys()):
         theirs, ours = (

@@ -12,12 +12,10 @@ from hvd_dgc._torch.communicator import TorchCommunicator
 from hvd_dgc._torch.delegating import Delegating, note_step
 from hvd_dgc._torch.distributed import DGCOptimizer
 from hvd_dgc._torch.names import parameters_of
-from hvd_dgc._torch.state_dicts import StateDict
+from hvd_dgc._torch.state_dicts import STRATEGY_KEY, StateDict
 from hvd_dgc._torch.tensors import dense_gradient, laid_out_like
 from hvd_dgc.state import FORMAT_VERSION, check_version
 from hvd_dgc.strategy import DistributedJobInfo, DistributedStrategy
-
-KEY = "hvd_dgc_strategy"
 
 
 class Minimizer(Delegating):
@@ -61,12 +59,14 @@ class Minimizer(Delegating):
 
     def state_dict(self) -> StateDict:
         ours = {"version": FORMAT_VERSION, "scaler": self.scaler.state_dict()}
-        return {**super().state_dict(), KEY: ours}
+        return {**super().state_dict(), STRATEGY_KEY: ours}
 
     def load_state_dict(self, state_dict: StateDict) -> None:
-        ours = state_dict.get(KEY, {"version": FORMAT_VERSION, "scaler": {}})
+        ours = state_dict.get(STRATEGY_KEY, {"version": FORMAT_VERSION, "scaler": {}})
         check_version(ours["version"])
-        super().load_state_dict({key: value for key, value in state_dict.items() if key != KEY})
+        super().load_state_dict(
+            {key: value for key, value in state_dict.items() if key != STRATEGY_KEY}
+        )
         if ours["scaler"]:
             self.scaler.load_state_dict(ours["scaler"])
         self._passes = 0

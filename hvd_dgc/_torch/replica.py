@@ -1,6 +1,6 @@
 """A torch optimizer and its model, as `sync` sees them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn, optim
 
+from hvd_dgc._torch.buckets import Buckets
+from hvd_dgc._torch.communicator import TorchCommunicator
 from hvd_dgc._torch.names import named_parameters_of
 from hvd_dgc._torch.tensors import spec_of, state_dtype
 from hvd_dgc.owners import owners
@@ -19,9 +21,11 @@ class TorchReplica:
         self,
         optimizer: optim.Optimizer,
         names: Mapping[Tensor, str],
+        communicator: TorchCommunicator,
         attend: Callable[[str, bool], None],
     ) -> None:
         self._optimizer, self._names, self._attend = optimizer, names, attend
+        self._communicator = communicator
         self._parameters: list[Tensor] = []
 
     def survey(self) -> Survey:
@@ -72,6 +76,9 @@ class TorchReplica:
 
     def narrowed(self, values: Values, tensor: Tensor) -> Values:
         return self.read(torch.from_numpy(values).to(tensor.dtype))
+
+    def average(self, tensors: Sequence[Tensor]) -> None:
+        Buckets(tensors, "dgc.weights", Tensor.detach).finish(self._communicator)
 
     def gradient(self, parameter: Tensor) -> Gradient:
         if (gradient := parameter.grad) is None:

@@ -13,6 +13,7 @@ from hvd_dgc._torch.binding import LEDGER, STEP
 from hvd_dgc.state import FORMAT_VERSION, THIS_PROCESS, check_version, is_own
 
 KEY = "hvd_dgc"
+SYNC_KEY, STRATEGY_KEY = "hvd_dgc_sync", "hvd_dgc_strategy"  # added by those wrappers
 
 StateDict = dict[str, Any]
 

@@ -13,13 +13,11 @@ from hvd_dgc._torch.communicator import TorchCommunicator
 from hvd_dgc._torch.delegating import Delegating, note_step
 from hvd_dgc._torch.names import checked_names, parameters_of
 from hvd_dgc._torch.replica import TorchReplica
-from hvd_dgc._torch.state_dicts import StateDict
+from hvd_dgc._torch.state_dicts import SYNC_KEY, StateDict
 from hvd_dgc.courier import Courier
 from hvd_dgc.options import Options
 from hvd_dgc.sync import AsyncSGD, Sync, cadence_for
 from hvd_dgc.sync.roles import Roles
-
-KEY = "hvd_dgc_sync"
 
 
 class SyncOptimizer(Roles, Delegating):
@@ -45,7 +43,7 @@ class SyncOptimizer(Roles, Delegating):
         def attend_checkpoint(path: str, saving: bool) -> None:
             (checkpoints.save if saving else checkpoints.load)(path, None, self, courier)
 
-        replica = TorchReplica(optimizer, names, attend_checkpoint)
+        replica = TorchReplica(optimizer, names, communicator, attend_checkpoint)
         self.cadence = cadence_for(sync, dgc, replica, courier)
         self._communicator = communicator
         self._loss: Any = None
@@ -80,12 +78,16 @@ class SyncOptimizer(Roles, Delegating):
 
     def state_dict(self) -> StateDict:
         ours = {name: torch.tensor(array) for name, array in self.cadence.state().items()}
-        return {**super().state_dict(), KEY: ours}
+        return {**super().state_dict(), SYNC_KEY: ours}
 
     def load_state_dict(self, state_dict: StateDict) -> None:
-        if KEY in state_dict:
-            self.cadence.load_state({name: x.cpu().numpy() for name, x in state_dict[KEY].items()})
-        super().load_state_dict({key: value for key, value in state_dict.items() if key != KEY})
+        if SYNC_KEY in state_dict:
+            self.cadence.load_state(
+                {name: x.cpu().numpy() for name, x in state_dict[SYNC_KEY].items()}
+            )
+        super().load_state_dict(
+            {key: value for key, value in state_dict.items() if key != SYNC_KEY}
+        )
 
     def broadcast_state(self, root_rank: int) -> None:
         """Gives all ranks the root's settings and optimizer state, but no residual."""

@@ -115,7 +115,8 @@ def load(
             with courier.attempt(task):
                 reader = stack.enter_context(closing(file.Reader(Path(path), framework)))
                 manifest = reader.manifest
-                _check_servers(manifest, place.servers)
+                if courier.size > 1:  # one rank may load any, to evaluate it
+                    _check_servers(manifest, place.servers)
         courier.raise_failures(CheckpointError)
         places, (manifest, *_) = zip(*courier.gather([place, manifest]), strict=True)
         workers = {rank: rank if w is None else w for rank, (w, _, _) in enumerate(places)}

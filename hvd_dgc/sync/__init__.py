@@ -1,6 +1,6 @@
 """Training in which ranks do not meet at every step: local SGD and parameter servers.
 
-All of it works on NumPy arrays in host memory. A front end supplies a `Replica` and a `Courier`.
+It works on NumPy arrays in host memory. A front end supplies a `Replica` and a `Courier`.
 """
 
 from collections.abc import Mapping

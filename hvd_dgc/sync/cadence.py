@@ -1,7 +1,7 @@
 """Cadences: when ranks talk, and what they do when they meet."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum, auto
 from typing import Any, Generic, TypeVar
@@ -40,6 +40,17 @@ class SyncStats(Stats):
     """The bytes are those of this rank's last exchange."""
 
     exchanges: int
+
+
+def check_fit(saved: Collection[str], cadence: "Cadence[Any] | None", ranks: int) -> None:
+    """`saved` names the arrays of a checkpoint's cadence. One rank may load any, to evaluate it.
+
+    Its workers' weights or momenta differ, and another cadence would not bring them together.
+    """
+    kind = "LocalSGD" if "period" in saved else "GeoSGD or AsyncSGD"
+    fits = cadence is not None and (cadence.servers == 0) == ("period" in saved)
+    if saved and ranks > 1 and not fits:
+        raise ValueError(f"it was saved with sync={kind}, and needs that again")
 
 
 class Cadence(ABC, Generic[S]):

@@ -136,10 +136,8 @@ class Local(Cadence[LocalSGD]):
             sparsifier = Sparsifier(self.dgc or Options(), block, range(block.shape[0]))
             anchor = block.read()
             for name, array in (("anchor", anchor), ("residual", sparsifier.residual)):
-                if (
-                    saved := arrays.get(f"{name}{index}")
-                ) is not None and saved.shape == array.shape:
-                    array[:] = saved
+                saved = arrays.get(f"{name}{index}", array)
+                array[:] = saved if saved.shape == array.shape else array
             self._anchors.append(anchor)
             self._sparsifiers.append(sparsifier)
         reports = self.courier.gather(
@@ -152,23 +150,28 @@ class Local(Cadence[LocalSGD]):
 
     def _average(self, sparsity: float) -> None:
         sparsity *= bool(self._anchors) and self.courier.size > 1
-        means, bytes_sent = [], 0
-        for index, block in enumerate(self._blocks):
-            if sparsity:
-                mean, change = self._anchors[index], block.read()
-                change -= block.narrowed(mean)
-                step, sent = self._sparsifiers[index].exchange(change, sparsity, self.courier)
-                mean += step
-            else:
-                mean = self._mean(index)
-                sent = mean.nbytes * (self.courier.size > 1)
-                if self.dgc:
-                    self._sparsifiers[index].residual.fill(0)
-            block.write(Patch(ALL, mean))
-            means += [mean] if self.dgc else []
-            bytes_sent += sent
-        self._anchors = means
-        self._record(sparsity, bytes_sent)
+        sent = sum(block.bounds[-1] * np.dtype(block.dtype).itemsize for block in self._blocks)
+        if sparsity:
+            sent = sum(self._move_anchor(index, sparsity) for index in range(len(self._blocks)))
+        elif self.dgc:
+            self._anchors = [self._mean(index) for index in range(len(self._blocks))]
+            for sparsifier in self._sparsifiers:
+                sparsifier.residual.fill(0)
+        else:
+            for block in self._blocks:
+                self.replica.average(block.tensors)
+        for block, anchor in zip(self._blocks, self._anchors, strict=False):
+            block.write(Patch(ALL, anchor))
+        self._record(sparsity, sent * (self.courier.size > 1))
+
+    def _move_anchor(self, index: int, sparsity: float) -> int:
+        """Returns the number of bytes sent."""
+        block, anchor = self._blocks[index], self._anchors[index]
+        change = block.read()
+        change -= block.narrowed(anchor)
+        step, sent = self._sparsifiers[index].exchange(change, sparsity, self.courier)
+        anchor += step
+        return sent
 
     def _mean(self, index: int) -> Values:
         """The workers' mean of a block, with all that their residuals hold."""

@@ -44,6 +44,9 @@ class Replica(Protocol):
     def narrowed(self, values: Values, tensor: Any) -> Values:
         """What `read` would give after the values were written to that tensor."""
 
+    def average(self, tensors: Sequence[Any]) -> None:
+        """Replaces each by its mean over the ranks, on its own device."""
+
     def gradient(self, parameter: Any) -> Gradient:
         """In the step that is under way."""
 

@@ -15,6 +15,7 @@ from hvd_dgc._keras.state import VERSION_KEY
 from hvd_dgc._keras.sync import SYNC_PREFIX, Synced
 from hvd_dgc.checkpoint import Place, Snapshot
 from hvd_dgc.state import THIS_PROCESS, Resize, resize_of
+from hvd_dgc.sync.cadence import check_fit
 from hvd_dgc.tensorflow.communicator import KerasCourier
 
 
@@ -49,7 +50,13 @@ def _save(path: str | PathLike[str], model: Any, optimizer: Any) -> None:
 
 def _load(path: str | PathLike[str], model: Any, optimizer: Any) -> None:
     place = _place(optimizer, model)
-    checkpoint.load(path, KerasCourier(), "tensorflow", place, partial(restore, model, optimizer))
+    checkpoint.load(
+        path,
+        KerasCourier(),
+        "tensorflow",
+        place,
+        partial(restore, model, optimizer, ranks=hvd.size()),
+    )
 
 
 def take(model: Any, optimizer: Any) -> Snapshot:
@@ -71,7 +78,7 @@ def take(model: Any, optimizer: Any) -> Snapshot:
     return snapshot
 
 
-def restore(model: Any, optimizer: Any, snapshot: Snapshot) -> None:
+def restore(model: Any, optimizer: Any, snapshot: Snapshot, ranks: int = 1) -> None:
     def part(folder: str) -> dict[str, Any]:
         named = ((name.partition("/"), array) for name, array in snapshot.arrays.items())
         return {key: array for (head, _, key), array in named if head == folder}
@@ -84,22 +91,25 @@ def restore(model: Any, optimizer: Any, snapshot: Snapshot) -> None:
             raise ValueError(
                 f"{variable.path} is {array.shape} in the file, but {variable.shape} in the model"
             )
+    cadence = getattr(unwrapped(optimizer), "cadence", None)
+    of_sync = [key for key in part("optimizer") if key.startswith(SYNC_PREFIX)]
+    check_fit([key.removeprefix(SYNC_PREFIX) for key in of_sync], cadence, ranks)
     for name, owner in _optimizers(model, optimizer).items():
-        store = part(name)
+        store = {key: array for key, array in part(name).items() if cadence or key not in of_sync}
         if VERSION_KEY in store:
             # Each rank has been given its own share.
             store["hvd_dgc.process"] = np.frombuffer(THIS_PROCESS.encode(), np.uint8)
         if (
             name == "optimizer"
             and not isinstance(owner, Fused)
-            and sum(not key.startswith(SYNC_PREFIX) for key in store) != len(owner.variables)
+            and len(store.keys() - of_sync) != len(owner.variables)
         ):
             raise ValueError("it holds the state of another kind of optimizer")
         owner.load_own_variables(store)
     for variable, array in zip(variables, weights, strict=True):
         variable.assign(array)
-    if isinstance(inner := unwrapped(optimizer), Synced):
-        inner.cadence.after_loading()
+    if cadence:
+        cadence.after_loading()
 
 
 def _optimizers(model: Any, optimizer: Any) -> dict[str, Any]:

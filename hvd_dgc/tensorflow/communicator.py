@@ -135,6 +135,12 @@ class HorovodCommunicator:
         }
 
 
+def eager_means(tensors: list[tf.Tensor]) -> list[tf.Tensor]:
+    """One op for all. The public function would add a cast and a division for each."""
+    scale = 1 / hvd.size()
+    return list(hvd.mpi_ops._grouped_allreduce(tensors, op=hvd.Sum, postscale_factor=scale))
+
+
 class KerasCourier(Courier):
     """Eager collectives of one kind share a name, so those of two threads would collide.
 

@@ -15,7 +15,7 @@ from hvd_dgc.compressor import DGC
 from hvd_dgc.exchange import TwoLevel
 from hvd_dgc.sync import Sync, check_arguments
 from hvd_dgc.tensorflow import checkpoints
-from hvd_dgc.tensorflow.communicator import HorovodCommunicator, KerasCourier
+from hvd_dgc.tensorflow.communicator import HorovodCommunicator, KerasCourier, eager_means
 from hvd_dgc.tensorflow.compressed import Compressed
 from hvd_dgc.tensorflow.distributed import Dense, DenseFused, Distributed
 from hvd_dgc.topology import Hosts
@@ -73,7 +73,7 @@ def DistributedOptimizer(
     aggregation = Aggregation(op, passes, average_aggregated_gradients)
     if sync is not None:
         dgc = compression if compresses else None
-        wrapped.connect(sync, dgc, KerasCourier(), aggregation, checkpoints.attend)
+        wrapped.connect(sync, dgc, KerasCourier(), aggregation, eager_means, checkpoints.attend)
     else:
         dense_compression = hvd.Compression.none if compresses else compression
         transport = (dense_compression, factor, sparse_as_dense, device_dense, device_sparse)

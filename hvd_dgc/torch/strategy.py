@@ -64,6 +64,7 @@ def distribute(
         )
         if distributed.state is not optimizer.state and optimizer.state:  # Horovod's starts anew
             distributed.load_state_dict(optimizer.state_dict())
+        distributed._wrapped = optimizer  # whose schedulers must hear of each step
         minimizer = Minimizer(
             distributed, strategy, builder.passes, _everyone(), broadcast_optimizer_state
         )

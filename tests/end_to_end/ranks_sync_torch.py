@@ -1,5 +1,7 @@
 """`sync` in torch. Every rank runs every test; there are four."""
 
+from pathlib import Path
+
 import horovod.torch
 import pytest
 import torch
@@ -11,6 +13,7 @@ from tests.pytorch.helpers import assert_identical, assert_replicas_agree, perce
 from tests.pytorch.test_servers import Linear, run_steps
 
 hvd.init()
+FIXTURE = Path(__file__).parents[1] / "fixtures/checkpoint_v2_servers.zip"  # of 3 steps
 
 
 @pytest.fixture
@@ -110,15 +113,26 @@ def test_a_worker_that_is_done_does_not_hold_up_a_checkpoint(sync, path):
     )
 
 
-def test_servers_moments_need_as_many_servers(path):
+def test_servers_moments_need_as_many_servers():
     model = perceptron()
-    optimizer = wrap(model, AsyncSGD(2), torch.optim.Adam)
-    in_role(optimizer, lambda: train(model, optimizer, hvd.rank(), range(3)))
-    hvd.save_checkpoint(path, model, optimizer)
     other = wrap(model, AsyncSGD(1), torch.optim.Adam)
     with pytest.raises(CheckpointError, match=r"AsyncSGD\(servers=2\)"):
-        hvd.load_checkpoint(path, model, other)
+        hvd.load_checkpoint(FIXTURE, model, other)
     in_role(other, lambda: None)
+
+
+def test_a_version_2_checkpoint_opens_whole():
+    def make():
+        model = perceptron()
+        sync = AsyncSGD(2, max_merge_var_num=1, use_thread_barrier=True)
+        return model, wrap(model, sync, torch.optim.Adam)
+
+    fresh, loaded = make(), make()
+    in_role(fresh[1], lambda: train(*fresh, hvd.rank(), range(3)))
+    hvd.load_checkpoint(FIXTURE, *loaded)
+    for pair in (fresh, loaded):
+        in_role(pair[1], lambda pair=pair: train(*pair, hvd.rank(), range(3, 6)))
+    torch.testing.assert_close(loaded[0].state_dict(), fresh[0].state_dict())
 
 
 @pytest.mark.parametrize(
@@ -152,3 +166,15 @@ def test_horovods_own_broadcast_takes_the_optimizer():
     horovod.torch.broadcast_optimizer_state(optimizer, root_rank=0)
     assert optimizer.param_groups[0]["lr"] == 1
     assert_identical(model.state_dict(), perceptron().state_dict())
+
+
+@pytest.mark.parametrize("sync", [None, GeoSGD()])
+def test_local_workers_need_local_sgd_again(sync, path):
+    model = perceptron()
+    optimizer = wrap(model, LocalSGD(3))
+    train(model, optimizer, hvd.rank(), range(2))
+    hvd.save_checkpoint(path, model, optimizer)
+    other = wrap(fresh := perceptron(), sync)
+    with pytest.raises(CheckpointError, match="sync=LocalSGD"):
+        hvd.load_checkpoint(path, fresh, other)
+    in_role(other, lambda: None)

@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from tests.end_to_end.launch import ROOT, horovodrun
+from tests.end_to_end.launch import ROOT, horovodrun, torchrun
 
 EXAMPLES = {
     page.stem: "\n".join(blocks)
@@ -17,4 +17,5 @@ def test_example_runs_on_two_ranks(page, tmp_path):
     script.write_text(
         f"import os\nos.chdir({str(tmp_path)!r})\n{EXAMPLES[page]}\nprint('finished')"
     )
-    assert horovodrun(2, script).count("finished") == 2
+    launch = torchrun if page == "ddp" else horovodrun
+    assert launch(2, script).count("finished") == 2

@@ -47,3 +47,8 @@ def test_traffic_stops_growing_with_many_workers(model):
     gather = GatherPlan(rules.MOMENTUM, split[64].tensors, 0.999, 64)
     assert gather.received_bytes > 8 * plans[64].received_bytes
     assert plans[256].received_bytes < 1.2 * plans[32].received_bytes
+
+
+def test_the_default_is_less_sparse_where_the_exchange_is_split():
+    last = [engine(MODELS["resnet50"], workers).plan(10**6) for workers in (8, 64)]
+    assert [(x.sparsity, x.collective) for x in last] == [(0.999, "allgather"), (0.9975, "split")]

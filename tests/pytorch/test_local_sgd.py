@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from hvd_dgc import DGC, LARS, ExchangeError, LocalSGD
+from hvd_dgc._torch import checkpoints
 from tests.pytorch.helpers import (
     assert_identical,
     assert_replicas_agree,
@@ -228,3 +229,26 @@ def test_ranks_that_differ_are_told_how():
             push(model, optimizer, noise(0, 40))
 
     on_ranks(2, rank)
+
+
+def test_a_checkpoint_loads_the_mean_at_another_size(tmp_path):
+    def make(communicator):
+        model = vector(100_000)
+        optimizer = synced(model, LocalSGD(3), communicator, dgc=DGC(0.99))
+        return model, optimizer, optimizer.cadence.courier
+
+    def save(communicator):
+        model, optimizer, courier = make(communicator)
+        for step in range(5):
+            push(model, optimizer, noise((step, communicator.rank), 100_000))
+        checkpoints.save(tmp_path / "file", model, optimizer, courier)
+
+    def load(communicator):
+        model, optimizer, courier = make(communicator)
+        checkpoints.load(tmp_path / "file", model, optimizer, courier)
+        return weights_of(model)[0]
+
+    on_ranks(3, save)
+    total = sum(noise((step, rank), 100_000) for rank in range(3) for step in range(5))
+    for weights in on_ranks(2, load):
+        torch.testing.assert_close(weights, -0.05 * total / 3, rtol=0, atol=1e-13)
