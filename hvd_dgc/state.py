@@ -6,15 +6,15 @@ from enum import Enum, auto
 
 from hvd_dgc.layout import TensorSpec
 from hvd_dgc.native.abi import Column
-from hvd_dgc.rules import Moment, Rule
+from hvd_dgc.rules import VARIANCE, Moment, Rule
 
 FORMAT_VERSION = 1  # of saved optimizer state, in every framework
 
 # An elastic job renumbers its ranks, and a survivor must still know its own state.
 THIS_PROCESS = uuid.uuid4().hex
 
-_RESIDUAL = Moment("residual", Column.RESIDUAL, Column.RESIDUAL)
-_MASTER = Moment("master", Column.MASTER, Column.MASTER)
+RESIDUAL = Moment("residual", Column.RESIDUAL, Column.RESIDUAL)
+MASTER = Moment("master", Column.MASTER, Column.MASTER)
 
 
 class Scope(Enum):
@@ -37,7 +37,7 @@ class Resize(Enum):
 
 def resize_of(slot_name: str) -> Resize:
     """A variance is an estimate, not progress, and no rank may start with none."""
-    return Resize.COPY_BY_WORKER if slot_name == "exp_avg_sq" else Resize.MEAN_BY_WORKER
+    return Resize.COPY_BY_WORKER if slot_name == VARIANCE.name else Resize.MEAN_BY_WORKER
 
 
 @dataclass(frozen=True)
@@ -66,9 +66,9 @@ def slots_of(rule: Rule, tensor: TensorSpec) -> list[Slot]:
     else:
         needs_residual = tensor.rounded
     if needs_residual:
-        slots.append(Slot(_RESIDUAL, Scope.LOCAL))
+        slots.append(Slot(RESIDUAL, Scope.LOCAL))
     if tensor.dtype is not tensor.dtype.state:
-        slots.append(Slot(_MASTER, Scope.REPLICATED))
+        slots.append(Slot(MASTER, Scope.REPLICATED))
     return slots
 
 

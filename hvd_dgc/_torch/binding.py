@@ -14,7 +14,7 @@ from hvd_dgc._torch.tensors import laid_out_like, spec_of, state_dtype
 from hvd_dgc.engine import Engine
 from hvd_dgc.native.abi import Note, Settings
 from hvd_dgc.options import Options
-from hvd_dgc.state import Slot
+from hvd_dgc.state import MASTER, Slot
 
 # These two belong to the whole model. They sit in the first parameter's state, where torch and
 # Horovod save and broadcast them, and where they stop Horovod from taking a dummy step.
@@ -113,7 +113,7 @@ def _settle(state: dict[str, Any], slot: Slot, weight: Tensor) -> Tensor:
     dtype = state_dtype(weight)
     if state.get(slot.name) is not None:
         array = laid_out_like(weight, state[slot.name], dtype)
-    elif slot.name == "master":
+    elif slot.moment is MASTER:
         array = weight.detach().to(dtype)
     else:
         array = torch.zeros_like(weight, dtype=dtype)

@@ -130,7 +130,6 @@ class Compressing(OnlyWorkers, FusedOptimizer):
     @property
     def _step_supports_amp_scaling(self) -> bool:
         """GradScaler asks this just before it decides whether to call `step`."""
-        self._before_step()
         self._saw_scaler = self._window.expects_scaler = True
         self._window.settle(self._bind())
         return False
@@ -143,9 +142,6 @@ class Compressing(OnlyWorkers, FusedOptimizer):
     def _place(self) -> tuple[int, int]:
         return self._workers.rank, self._workers.size
 
-    def _before_step(self) -> None:
-        """Called when the script is done with `.grad`, before a loss scaler unscales it."""
-
     def _bind(self) -> Binding:
         binding = super()._bind()
         self._window.watch(binding)
@@ -153,7 +149,6 @@ class Compressing(OnlyWorkers, FusedOptimizer):
 
     @torch.compiler.disable
     def _take_step(self) -> None:
-        self._before_step()
         binding, window = self._bind(), self._window
         window.settle(binding)
         if not (self._saw_scaler and window.overflowed):

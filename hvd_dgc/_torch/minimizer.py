@@ -1,7 +1,7 @@
 """The optimizer that `hvd.distribute` gives."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -98,11 +98,9 @@ class Minimizer(Delegating):
     def _weights(self) -> list[Tensor]:
         return [p for p in parameters_of(self) if p.requires_grad and p.numel()]
 
-    def _backward_context(self) -> ExitStack:
-        stack = ExitStack()
-        if self._strategy.sequential_execution:
-            stack.enter_context(torch.autograd.set_multithreading_enabled(False))
-        return stack
+    def _backward_context(self) -> AbstractContextManager[None]:
+        sequential = self._strategy.sequential_execution
+        return torch.autograd.set_multithreading_enabled(False) if sequential else nullcontext()
 
     def _count_pass(self, clip_norm: float | None) -> bool:
         self._passes = (self._passes + 1) % self._passes_per_step

@@ -10,13 +10,10 @@ from hvd_dgc._torch.kernels import Kernels
 from hvd_dgc._torch.tensors import spec_of, state_dtype
 from hvd_dgc.engine import classify
 from hvd_dgc.exchange import Message
-from hvd_dgc.native.abi import Note, Settings
+from hvd_dgc.native.abi import Note
 from hvd_dgc.options import Options
 from hvd_dgc.plan import GatherPlan
 from hvd_dgc.state import slots_of
-
-# A step of plain SGD at this rate adds the ranks' mean to the weights, which start as zeros.
-_ADD_MEAN = [Settings(lr=-1.0)]
 
 
 class NamedTensor:
@@ -47,7 +44,7 @@ class NamedTensor:
         gradient = tensor.detach().to_dense().to(state_dtype(tensor)).contiguous()
         kernels = Kernels(plan, [gradient], [self._state], self._ledger)  # never reads the weights
         clip_norm = self._options.clip_norm or 0.0
-        kernels.load([gradient], _ADD_MEAN, step=self._step, clip_norm=clip_norm)
+        kernels.load([gradient], rules.ADD_MEAN, step=self._step, clip_norm=clip_norm)
         self._step += 1
         return kernels.compress(plan.layouts[0]), context
 
@@ -70,7 +67,7 @@ class Context:
             self.shape, dtype=torch.promote_types(self.dtype, torch.float32)
         )
         kernels = Kernels(self.plan, [mean], [{}], self.ledger)
-        kernels.load([None], _ADD_MEAN, step=self.step)
+        kernels.load([None], rules.ADD_MEAN, step=self.step)
         kernels.apply(self.plan.layouts[0], received)
         kernels.raise_device_fault()
         return mean.to(self.dtype)

@@ -15,7 +15,7 @@ from hvd_dgc._torch.names import named_parameters_of
 from hvd_dgc._torch.state_dicts import StateDict
 from hvd_dgc._torch.tensors import spec_of
 from hvd_dgc.options import Options
-from hvd_dgc.state import Scope
+from hvd_dgc.state import MASTER, RESIDUAL, Scope
 
 
 class FusedOptimizer(Optimizer):
@@ -44,9 +44,11 @@ class FusedOptimizer(Optimizer):
         diverged = binding.engine.has_diverged(binding.step)
 
         def pack(_: Optimizer, packed: StateDict) -> StateDict:
-            replicated = self._slot_names(Scope.REPLICATED)
-            if binding.engine.workers == 1:
-                replicated = [names | set(self._method.state_names) for names in replicated]
+            replicated = [
+                {name for name, scope in scopes.items() if scope is Scope.REPLICATED}
+                | set(self._method.state_names if binding.engine.workers == 1 else ())
+                for scopes in self._scopes()
+            ]
             return state_dicts.pack(packed, replicated, self._rank, diverged)
 
         # As a hook, so that the user's own hooks see the final form.
@@ -101,13 +103,13 @@ class FusedOptimizer(Optimizer):
         binding.engine.step(kernels.plan, kernels, None)
         binding.step += 1
 
-    def _slot_names(self, scope: Scope) -> list[set[str]]:
-        """For each parameter, frozen ones too, the names of its slots of this scope."""
+    def _scopes(self) -> list[dict[str, Scope]]:
+        """For each parameter, frozen ones too, the scope of each of its slots."""
         engine = self._bind().engine
         return [
-            {slot.name for slot in engine.slots_for(spec_of(name, p), p) if slot.scope is scope}
+            {slot.name: slot.scope for slot in engine.slots_for(spec_of(name, p), p)}
             if p.is_floating_point()
-            else set()
+            else {}
             for name, p in named_parameters_of(self, self._names)
         ]
 
@@ -119,14 +121,15 @@ class FusedOptimizer(Optimizer):
             raise ValueError(f"The state is for {len(saved)} parameters, not {len(named)}.")
         engine = self._bind().engine
         step = state_dicts.steps_taken(packed)
-        known = {STEP, LEDGER, "master", "residual", *self._method.state_names}
+        known = {STEP, LEDGER, MASTER.name, RESIDUAL.name, *self._method.state_names}
         state = {}
-        for (name, parameter), (shared, own), local_names in zip(
-            named, saved, self._slot_names(Scope.LOCAL), strict=True
+        for (name, parameter), (shared, own), scopes in zip(
+            named, saved, self._scopes(), strict=True
         ):
-            scopes = {key: Scope.LOCAL if key in local_names else Scope.REPLICATED for key in own}
             arrays = shared | {
-                key: own[key] for key in own if engine.tolerates_own(scopes[key], step)
+                key: array
+                for key, array in own.items()
+                if engine.tolerates_own(scopes.get(key, Scope.REPLICATED), step)
             }
             for key, array in arrays.items():
                 if key not in known:

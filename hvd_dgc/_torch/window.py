@@ -36,7 +36,7 @@ class Window:
         sums: bool,
     ) -> None:
         self.passes_per_step = 1
-        self.after_last_pass: Callable[[], None] = lambda: None
+        self.after_pass: Callable[[], None] = lambda: None
         self.handshake = Handshake(communicator)
         # A loss scaler shows itself only at its first step, so expect one until a step is taken.
         self.expects_scaler = True
@@ -134,7 +134,7 @@ class Window:
         self.passes += 1
         if binding and self.passes >= self.passes_per_step:
             self.settle(binding)
-            self.after_last_pass()
+        self.after_pass()
 
     def _binding(self) -> Binding | None:
         bind = self._bind()

@@ -11,14 +11,11 @@ from hvd_dgc.calls import Calls
 from hvd_dgc.engine import classify, plan_for
 from hvd_dgc.exchange import Communicator, Message
 from hvd_dgc.layout import TensorSpec
-from hvd_dgc.native.abi import Note, Settings
+from hvd_dgc.native.abi import Note
 from hvd_dgc.options import Options
 from hvd_dgc.state import slots_of
 from hvd_dgc.sync.blocks import Block
 from hvd_dgc.sync.replica import Values
-
-# A step of plain SGD at this rate adds the mean of what was sent.
-_ADD_MEAN = [Settings(lr=-1.0)]
 
 
 class Sparsifier:
@@ -74,7 +71,7 @@ class Sparsifier:
             plan = plan_for(rule, self._specs, self._options, sparsity, workers, rank)
             self._calls = Calls(plan, self._parts(self._sent), state, self._ledger)
         parts = [None] * len(self._specs) if change is None else self._parts(change)
-        self._calls.load(parts, _ADD_MEAN)
+        self._calls.load(parts, rules.ADD_MEAN)
         return self._calls
 
     def _parts(self, values: Values) -> Sequence[Values]:

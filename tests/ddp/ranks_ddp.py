@@ -159,6 +159,24 @@ def test_an_overflow_on_one_rank_skips_the_step_on_all(kind):
     )
 
 
+def test_clipping_is_noticed_after_a_trainer_has_asked_about_the_scaler():
+    def loop(model, optimizer, rank):
+        scaler = torch.amp.GradScaler("cpu", 1024)
+        for step in range(10):
+            optimizer.zero_grad()
+            scaler.scale(loss_of(model, step, rank)).backward()
+            isinstance(model, DistributedDataParallel) or optimizer.synchronize()
+            assert not optimizer._step_supports_amp_scaling  # as Lightning asks
+            scaler.unscale_(optimizer)
+            nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+            scaler.step(optimizer)
+            scaler.update()
+
+    model, optimizer = registered(perceptron(torch.float32))
+    loop(model, optimizer, RANK)
+    assert_identical(weights_of(model), in_threads(loop, lambda: perceptron(torch.float32)))
+
+
 @pytest.mark.parametrize("scheduler_first", [True, False])
 def test_schedulers_and_hooks_of_the_optimizer_keep_working(scheduler_first):
     def schedule(optimizer):
@@ -211,18 +229,20 @@ def test_buffers_are_still_broadcast():
     assert_identical(*means)
 
 
-def test_two_optimizers_must_both_be_registered():
-    model = DistributedDataParallel(perceptron())
-    optimizers = [OPTIMIZERS["sgd"](model.module[i].parameters()) for i in (0, 2)]
+def test_several_optimizers_must_all_be_registered():
+    model = DistributedDataParallel(Branching(), find_unused_parameters=True)
+    optimizers = [OPTIMIZERS["sgd"](branch.parameters()) for branch in model.module.branches]
     ddp.register(model, optimizers[0], WARM_UP)
-    with pytest.raises(ValueError, match=r"Nothing would average the gradient of 2\.weight"):
+    with pytest.raises(ValueError, match=r"Nothing would average the gradient of branches\.1"):
         loss_of(model, 0)
-    ddp.register(model, optimizers[1], WARM_UP)
+    for optimizer in optimizers[1:]:
+        ddp.register(model, optimizer, WARM_UP)
     for step in range(10):
         model.zero_grad()
         loss_of(model, step, RANK).backward()
-        [optimizer.step() for optimizer in optimizers]
-    assert_identical(weights_of(model), in_threads(plain_loop))
+        for optimizer in optimizers:
+            optimizer.step()
+    assert_identical(weights_of(model), in_threads(plain_loop, Branching))
 
 
 def test_mistakes_are_refused():
