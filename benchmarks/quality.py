@@ -14,9 +14,10 @@ import torch
 from torch import Tensor, nn
 
 from examples import image_data, language_model
-from hvd_dgc import DGC, LAMB, engine, rules
+from hvd_dgc import DGC, LAMB, LocalSGD, engine, rules
 from hvd_dgc._torch.distributed import DGCOptimizer
-from tests.threads import ThreadCommunicator, on_ranks
+from hvd_dgc._torch.sync import SyncOptimizer
+from tests.threads import ThreadCommunicator, courier_over, on_ranks
 
 OPTIMIZERS = {
     "sgd": lambda weights, lr: torch.optim.SGD(weights, lr, 0.9, weight_decay=1e-4),
@@ -82,14 +83,17 @@ TASKS = {"transformer": transformer, "distilgpt2": distilgpt2, "perceptron": per
 
 
 def run(task: Task, dgc: DGC | None, args: argparse.Namespace) -> str:
-    """Without DGC, one worker takes the whole batch, which is the same as averaging."""
+    """For dense steps, one worker takes the whole batch, which is the same as averaging."""
     generator = torch.Generator().manual_seed(args.seed)
     batches = torch.randint(task.examples, (args.steps, args.batch_size), generator=generator)
 
     def train(communicator: ThreadCommunicator) -> str:
         model = copy.deepcopy(task.model)
         optimizer = OPTIMIZERS[args.optimizer](model.parameters(), args.lr)
-        if dgc:
+        if args.k_step:
+            transports = courier_over(communicator), communicator
+            optimizer = SyncOptimizer(optimizer, LocalSGD(args.k_step), dgc, *transports, None)
+        elif dgc:
             optimizer = DGCOptimizer(optimizer, dgc, communicator)
         schedule = language_model.warm_up_and_decay(optimizer, args.steps)
         for batch in batches:
@@ -97,13 +101,16 @@ def run(task: Task, dgc: DGC | None, args: argparse.Namespace) -> str:
             task.loss(model, batch[communicator.rank :: communicator.size]).backward()
             optimizer.step()
             schedule.step()
+        if args.k_step:
+            optimizer.finish()
         if communicator.rank:
             return ""
         with torch.no_grad():
             return task.validate(model) + (f", by {optimizer.stats().collective}" if dgc else "")
 
-    torch.set_num_threads(1 if dgc else THREADS)
-    return on_ranks(args.workers if dgc else 1, train)[0]
+    workers = args.workers if dgc or args.k_step else 1
+    torch.set_num_threads(1 if workers > 1 else THREADS)
+    return on_ranks(workers, train)[0]
 
 
 THREADS = torch.get_num_threads()
@@ -120,6 +127,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=1200)
     parser.add_argument("--sparsity", type=float, nargs="+", default=[0, 0.99], help="0 is dense")
     parser.add_argument("--rampup-step", type=int)
+    parser.add_argument("--k-step", type=int, help="train with LocalSGD")
     parser.add_argument("--never-split", action="store_true")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()

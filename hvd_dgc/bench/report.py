@@ -86,7 +86,7 @@ class Report:
             "kB a rank": [x.bytes / 1e3 for x in self.timings],
         }
         for index, (label, values) in enumerate(panels.items(), start=1):
-            axes = figure.add_subplot(1, 2, index, xlabel=label, xmargin=0.2)
+            axes = figure.add_subplot(1, 2, index, xlabel=label, xmargin=0.4)
             axes.bar_label(axes.barh(names, values), fmt="{:,.1f}", padding=3)
             axes.invert_yaxis()
         figure.suptitle(f"{self.model} on {self.ranks} ranks", parse_math=False)
