@@ -19,7 +19,6 @@ from hvd_dgc.version import __version__
 
 AUDIT_PERIOD = 256  # steps between comparisons of the ranks' weights
 MIN_WORKERS_TO_SPLIT = 16
-SPLIT_SPARSITY = 0.9975  # where the default then ends; at 0.999 the second selection costs accuracy
 
 _log = logging.getLogger("hvd_dgc")
 
@@ -66,8 +65,6 @@ class Engine:
         # The state does not depend on the number of workers, which may change.
         self._options = options if options and any(options.schedule(rule).sparsities) else None
         self.tensors = classify(parameters, self._options)
-        if options and options.sparsity is None and _splits(rule, self.tensors, options, workers):
-            self.schedule = self.schedule.up_to(SPLIT_SPARSITY)
         self.slots = [slots_of(rule, tensor) for tensor in self.tensors]
         self.channel = f"dgc.{fingerprint([(t.shape, t.dtype) for t in self.tensors]) % 2**32:x}"
         self.plans = {

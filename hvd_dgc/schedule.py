@@ -1,6 +1,6 @@
 """The sparsity at each step."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from math import ceil
 
 STEPS_PER_STAGE = 40
@@ -22,9 +22,6 @@ class Schedule:
             return 0.0
         count = len(self.sparsities)
         return self.sparsities[min(count - 1, (step - self.begin) * count // self.steps)]
-
-    def up_to(self, limit: float) -> "Schedule":
-        return replace(self, sparsities=tuple(min(sparsity, limit) for sparsity in self.sparsities))
 
     @property
     def stages(self) -> list[tuple[int, float]]:

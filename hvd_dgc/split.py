@@ -18,6 +18,9 @@ from hvd_dgc.schedule import values_to_send
 # The second selection takes this many times k. Accuracy follows the number of weights that a step
 # updates, so bytes do more good here than in the first.
 SECOND_SELECTION = 5
+# All first selections together take at most this many times the second. More would only queue up at
+# the owner, with their momentum masked already, which costs accuracy.
+OVERSUPPLY = 2.5
 
 
 class SplitPlan(Plan):
@@ -37,10 +40,11 @@ class SplitPlan(Plan):
             for kind in (True, False)
         )
         ranges = [some + others for some, others in zip(sparse, dense, strict=True)]
-        block = max(WORD, *(sum(map(gathered_bytes, rows)) for rows in ranges))
+        selected = [[row._replace(k=self._first_k(row)) for row in rows] for rows in ranges]
+        block = max(WORD, *(sum(map(gathered_bytes, rows)) for rows in selected))
         outgoing = [
             row
-            for owner, rows in enumerate(ranges)
+            for owner, rows in enumerate(selected)
             for row in in_payload(rows, self._preamble + owner * block)[0]
         ]
         selected_again = [
@@ -58,7 +62,7 @@ class SplitPlan(Plan):
         ]
         self.layouts = (
             self._layout(outgoing, self._preamble + workers * block, summed),
-            self._relay(in_payload(ranges[rank], 0)[0], block),
+            self._relay(in_payload(selected[rank], 0)[0], block),
             self._relay(selected_again[rank][0], result_bytes),
             self._layout(results, result_bytes, summed),
         )
@@ -92,6 +96,10 @@ class SplitPlan(Plan):
         kernels.apply(
             update, Message(communicator.allgather(result, f"{channel}.results")(), *sums())
         )
+
+    def _first_k(self, row: Row) -> int:
+        second = SECOND_SELECTION * row.k
+        return row.k if second >= row.size else min(row.k, ceil(OVERSUPPLY * second / self.workers))
 
     def _cut(self, rows: Sequence[Row]) -> list[list[Row]]:
         """Lays the rows end to end, and cuts them into one equal range for each rank."""

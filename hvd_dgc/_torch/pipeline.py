@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
+from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe, schedules
 from torch.optim import Optimizer
 
 from hvd_dgc._torch.buckets import Buckets
@@ -27,6 +27,8 @@ LossFunction = Callable[[Any, Tensor], Tensor]
 
 def cut(model: nn.Module, stages: int) -> list[nn.Sequential]:
     """Into runs of layers with about equal numbers of weights. The layers keep their names."""
+    if not hasattr(schedules, "_wait_batch_p2p"):
+        raise ValueError(f"pipeline needs a later torch than {torch.__version__}, where it hangs.")
     if type(model).forward is not nn.Sequential.forward:
         raise ValueError(f"pipeline needs an nn.Sequential, not a {type(model).__name__}.")
     layers: list[Any] = list(model._modules.items())

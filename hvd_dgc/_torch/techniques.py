@@ -72,10 +72,19 @@ def _compiled(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 
 def _recompute(module: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    # The compiler takes no such context, and changes a buffer only once anyway.
-    context = {"context_fn": lambda: (nullcontext(), sparing_statistics(module))}
-    options = {} if torch.compiler.is_compiling() else context
-    return checkpoint(forward, *args, use_reentrant=False, **options, **kwargs)  # type: ignore[arg-type]
+    if any(isinstance(inner, _NormBase) for inner in module.modules()):
+        return _recompute_with_statistics(module, forward, *args, **kwargs)
+    return checkpoint(forward, *args, use_reentrant=False, **kwargs)
+
+
+@torch.compiler.disable  # the compiler takes no such context
+def _recompute_with_statistics(
+    module: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any
+) -> Any:
+    def contexts() -> tuple[Any, Any]:
+        return nullcontext(), sparing_statistics(module)
+
+    return checkpoint(forward, *args, use_reentrant=False, context_fn=contexts, **kwargs)
 
 
 @contextmanager

@@ -288,10 +288,12 @@ def test_fusion_compiles_the_model(flag, make, graphs):
     assert_identical(compiled, minimize(*distribute(make()), range(2)))
 
 
-def test_compiled_recompute_counts_each_batch_once(graphs):
-    model, optimizer = distribute(normed(), enable_auto_fusion=True, **SWITCHED_ON["recompute"])
+@pytest.mark.parametrize("sync_batch_norm", [False, True])
+def test_compiled_recompute_counts_each_batch_once(sync_batch_norm, graphs):
+    options = {"enable_auto_fusion": True, "sync_batch_norm": sync_batch_norm}
+    model, optimizer = distribute(normed(), **options, **SWITCHED_ON["recompute"])
     minimize(model, optimizer, range(2))
-    assert (len(graphs), model[0][1].num_batches_tracked) == (1, 2)
+    assert model[0][1].num_batches_tracked == 2
 
 
 def test_execution_controls():

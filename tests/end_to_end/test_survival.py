@@ -14,7 +14,7 @@ def test_checkpoints(framework, ranks, tests, monkeypatch):
     pytest_on_ranks(ranks, "ranks_checkpoints.py", "-k", tests)
 
 
-@pytest.mark.parametrize("framework", FRAMEWORKS)
+@pytest.mark.parametrize("framework", [*FRAMEWORKS, "strategy"])
 def test_elastic_job_loses_a_worker_and_gains_one(framework, tmp_path):
     # Every address is this machine's loopback, so "ssh" only has to run its last argument.
     (tmp_path / "hosts").write_text("localhost:2\n127.0.0.1:1\n")

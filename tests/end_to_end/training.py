@@ -4,7 +4,7 @@ from importlib import import_module
 
 import numpy as np
 
-from hvd_dgc import DGC
+from hvd_dgc import DGC, DistributedStrategy
 
 OPTIONS = {"sparsity": [0.5, 0.9], "rampup_begin_step": 2, "rampup_step": 4, "min_size": 100}
 
@@ -49,6 +49,33 @@ class TorchJob:
         return self.hvd.elastic.TorchState(self.model, self.optimizer, **values)
 
 
+class StrategyJob(TorchJob):
+    """LocalSGD with DGC, from a strategy."""
+
+    def __init__(self, hvd):
+        import torch
+
+        self.hvd, self.torch, self.model = hvd, torch, torch.nn.Linear(20, 10)
+        strategy = DistributedStrategy(elastic=True, localsgd=True, localsgd_k_step=1)
+        strategy.dgc, strategy.dgc_configs = True, OPTIONS
+        inner = torch.optim.SGD(self.model.parameters(), 0.05, 0.9)
+        _, self.optimizer = hvd.distribute(self.model, inner, strategy)
+
+    def train(self, batches):
+        for index in batches:
+            inputs, targets = map(self.torch.from_numpy, batch(index, self.hvd.rank()))
+            self.optimizer.minimize((self.model(inputs) - targets).square().mean())
+
+    def residual(self):
+        return self.optimizer.cadence.state().get("residual0", np.zeros(1))
+
+    def elastic_state(self, **values):
+        state = self.optimizer.elastic_state
+        state._saved_state.update(values)
+        vars(state).update(values)
+        return state
+
+
 class KerasJob:
     def __init__(self, hvd, adam=False, passes=1, width=30, **options):
         import keras
@@ -84,4 +111,7 @@ class KerasJob:
 
 def front_end(framework):
     """The framework's Horovod module, and its kind of job."""
-    return import_module(f"hvd_dgc.{framework}"), {"torch": TorchJob, "keras": KerasJob}[framework]
+    jobs = {"torch": TorchJob, "strategy": StrategyJob, "keras": KerasJob}
+    return import_module("hvd_dgc.keras" if framework == "keras" else "hvd_dgc.torch"), jobs[
+        framework
+    ]

@@ -49,6 +49,6 @@ def test_traffic_stops_growing_with_many_workers(model):
     assert plans[256].received_bytes < 1.2 * plans[32].received_bytes
 
 
-def test_the_default_is_less_sparse_where_the_exchange_is_split():
-    last = [engine(MODELS["resnet50"], workers).plan(10**6) for workers in (8, 64)]
-    assert [(x.sparsity, x.collective) for x in last] == [(0.999, "allgather"), (0.9975, "split")]
+def test_an_owner_is_not_sent_far_more_than_it_passes_on():
+    _, received, passed_on, _ = engine([(64 * 10**6,)], 64, sparsity=0.999).plan(0).layouts
+    assert (64 * received.rows[0].k, passed_on.rows[0].k) == (12_544, 5_000)
