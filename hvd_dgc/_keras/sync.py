@@ -63,10 +63,10 @@ class Synced(Roles, Wrapper):
             self.cadence.after_step(self._recorded_loss, skipped=True)
 
         passes = self.gradient_accumulation_steps or 1
-        is_due = (self._iterations + 1) % passes == 0  # type: ignore[attr-defined]
-        tf.cond(is_due, lambda: self._call_back(count, self.learning_rate), lambda: None)  # type: ignore[attr-defined]
+        is_due = (self._iterations + 1) % passes == 0
+        tf.cond(is_due, lambda: self._call_back(count, self.learning_rate), lambda: None)
         if passes > 1:
-            self._iterations.assign_add(1)  # type: ignore[attr-defined]
+            self._iterations.assign_add(1)
 
     def save_own_variables(self, store: Any) -> None:
         super().save_own_variables(store)  # type: ignore[misc]
@@ -103,7 +103,11 @@ class Synced(Roles, Wrapper):
         self, grads: Any, trainable_variables: Any, learning_rate: Any
     ) -> None:
         replica = self._replica
-        by_variable = dict(zip(map(id, trainable_variables), grads, strict=True))
+        # A script may pass a Keras variable or the TensorFlow one inside it.
+        known = (
+            self._trainable_variables[self._get_variable_index(v)] for v in trainable_variables
+        )
+        by_variable = dict(zip(map(id, known), grads, strict=True))
         sparse = {key: g for key, g in by_variable.items() if isinstance(g, tf.IndexedSlices)}
         rows = {key: gradient.indices for key, gradient in sparse.items()}
         values = by_variable | {key: gradient.values for key, gradient in sparse.items()}
@@ -141,7 +145,7 @@ class Synced(Roles, Wrapper):
         for variable in variables:
             if variable.constraint is not None:
                 variable.assign(variable.constraint(variable))
-        self._iterations.assign_add(self.gradient_accumulation_steps or 1)  # type: ignore[attr-defined]
+        self._iterations.assign_add(self.gradient_accumulation_steps or 1)
 
     def _recorded_loss(self) -> float | None:
         return None if (loss := float(self._loss)) == -np.inf else loss

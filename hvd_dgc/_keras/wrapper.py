@@ -34,6 +34,9 @@ class Wrapper(OutsideXla):
     built: bool
     _trainable_variables: list[Any]
     gradient_accumulation_steps: int | None
+    _get_variable_index: Any
+    _iterations: Any
+    learning_rate: Any
 
     def get_config(self) -> dict[str, Any]:
         """That of the wrapped optimizer, so that a saved model also opens without this package."""

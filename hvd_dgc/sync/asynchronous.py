@@ -1,7 +1,5 @@
 """Asynchronous SGD: workers push gradients and pull weights, and servers run the optimizer."""
 
-import threading
-from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -14,15 +12,12 @@ from hvd_dgc.sync.gradients import Queued, common_hyperparameters, for_optimizer
 from hvd_dgc.sync.letters import Letter
 from hvd_dgc.sync.options import AsyncSGD
 from hvd_dgc.sync.replica import ALL, Gradient, Patch
+from hvd_dgc.sync.sender import News, Sender
 from hvd_dgc.sync.served import Served
 from hvd_dgc.sync.shards import Store, packed
 
-WAIT_SECONDS = 0.01  # each of `send_wait_times`
-
 
 class Asynchronous(Served[AsyncSGD]):
-    """A worker's threads push and pull. Only its training thread touches the model."""
-
     collective = "async"
 
     @property
@@ -41,110 +36,33 @@ class Asynchronous(Served[AsyncSGD]):
     def after_step(self, loss: Callable[[], float | None], *, skipped: bool = False) -> None:
         super().after_step(loss)
         if not skipped:
-            step = Queued.of(self._blocks)
-            with self._changed:
-                self._wait_for(lambda: len(self._queue) < self.sync.send_queue_size)
-                self._queue.append(step)
-                self._queued += 1
-                self._changed.notify_all()
-                if self.sync.use_thread_barrier and self._queued % self.sync.max_merge_var_num == 0:
-                    self._wait_for(lambda: self._pushed == self._queued)
-        self._take_pulled()
+            self._sender.put(Queued.of(self._blocks))
+        self._take_news()
 
     def _prepare(self) -> None:
         self._blocks = [shards[0].block for shards in self._shards]
         self._held: list[Letter] = []  # on a server: pushes that wait at the barrier
-        self._changed = threading.Condition()
-        self._queue: deque[Queued] = deque()
-        self._pulled: deque[list[Patch]] = deque()
-        self._queued = self._pushed = self._pushed_at_last_pull = 0
-        self._stopping = False
-        self._error: BaseException | None = None
-        jobs = [self._keep_pushing] + [self._keep_pulling] * self.sync.independent_recv_thread
-        self._threads = [
-            threading.Thread(target=self._guarded, args=[job], name="hvd-dgc", daemon=True)
-            for job in ([] if self.is_server else jobs)
-        ]
-        for thread in self._threads:
-            thread.start()
+        if not self.is_server:
+            self._pool = ThreadPoolExecutor(self.sync.thread_pool_size)
+            self._sender = Sender(self.sync, self._push, self._pull)
 
     def _push_the_rest(self) -> None:
-        with self._changed:
-            self._stopping = True
-            self._changed.notify_all()
-        for thread in self._threads:
-            thread.join()
-        self._take_pulled()
+        self._sender.close()
+        self._pool.shutdown()
+        self._take_news()
 
-    def _take_pulled(self) -> None:
-        if self._error:
-            raise self._error
-        while self._pulled:
-            for block, patch in zip(self._blocks, self._pulled.popleft(), strict=True):
+    def _take_news(self) -> None:
+        for news in self._sender.news():
+            for block, patch in zip(self._blocks, news, strict=True):
                 block.write(patch)
 
-    def _wait_for(self, condition: Callable[[], object], seconds: float | None = None) -> None:
-        self._changed.wait_for(lambda: condition() or self._error, seconds)
-        if self._error:
-            raise self._error
+    def _pull(self) -> News:
+        for rank in self._server_ranks:
+            self._post.send(rank, Letter("server", {"pull": True}))
+        return self._receive_news("reply")
 
-    # A worker's threads.
-
-    def _guarded(self, job: Callable[[], None]) -> None:
-        try:
-            job()
-        except Exception as error:
-            with self._changed:
-                self._error = error
-                self._changed.notify_all()
-
-    def _keep_pushing(self) -> None:
-        with ThreadPoolExecutor(self.sync.thread_pool_size) as pool:
-            while steps := self._next_steps():
-                pushed = self._pushed + len(steps)
-                pulls = not self.sync.independent_recv_thread and self._pull_is_due(pushed)
-                self._push(steps, pool.map if self.sync.thread_pool_size > 1 else map, pulls)
-                if pulls:
-                    self._pulled.append(self._receive_news("reply"))
-                    self._pushed_at_last_pull = pushed
-                else:
-                    self._post.receive("receipt", self.servers)
-                with self._changed:
-                    self._pushed = pushed
-                    self._changed.notify_all()
-
-    def _keep_pulling(self) -> None:
-        while True:
-            with self._changed:
-                self._wait_for(lambda: self._stopping or self._pull_is_due(self._pushed))
-                self._pushed_at_last_pull = self._pushed
-            if self._stopping:
-                return
-            for rank in self._server_ranks:
-                self._post.send(rank, Letter("server", {"pull": True}))
-            self._pulled.append(self._receive_news("reply"))
-
-    def _pull_is_due(self, pushed: int) -> bool:
-        return pushed - self._pushed_at_last_pull >= self.sync.min_send_grad_num_before_recv
-
-    def _next_steps(self) -> list[Queued]:
-        steps: list[Queued] = []
-        waits = 0
-        with self._changed:
-            while len(steps) < self.sync.max_merge_var_num and (self._queue or not self._stopping):
-                if self._queue:
-                    steps.append(self._queue.popleft())
-                    self._changed.notify_all()
-                elif not steps or self.sync.use_thread_barrier:
-                    self._wait_for(lambda: self._queue or self._stopping)
-                elif (waits := waits + 1) <= self.sync.send_wait_times:
-                    self._wait_for(lambda: self._queue or self._stopping, WAIT_SECONDS)
-                    waits -= bool(self._queue)
-                else:
-                    break
-        return steps
-
-    def _push(self, steps: list[Queued], for_each: Any, pulls: bool) -> None:
+    def _push(self, steps: list[Queued], pulls: bool) -> News | None:
+        for_each: Any = self._pool.map if self.sync.thread_pool_size > 1 else map
         common = common_hyperparameters(steps)
         merge = partial(merged, steps=steps, common=common)
         sums = list(for_each(merge, range(len(self._blocks)), self._blocks))
@@ -157,8 +75,10 @@ class Asynchronous(Served[AsyncSGD]):
             ]
             sent += self._post.send(rank, Letter("server", head, arrays))
         self._record(0.0, sent)
-
-    # A server.
+        if pulls:
+            return self._receive_news("reply")
+        self._post.receive("receipt", self.servers)
+        return None
 
     def _answer(self, letter: Letter, workers_left: int) -> None:
         if not letter.head.get("done"):

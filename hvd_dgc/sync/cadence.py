@@ -185,11 +185,12 @@ class Cadence(ABC, Generic[S]):
         by_tensor = zip(tensors, *marks[:first_ranks], strict=True)
         return [tensor for tensor, first, *others in by_tensor if any(x != first for x in others)]
 
-    def _share_buffers(self, buffers: Sequence[Any]) -> None:
+    def _share_buffers(self) -> None:
         """Floats become the mean over the workers that have trained, and counters the first's."""
         trained = np.flatnonzero(self.courier.gather(self._has_stepped)).tolist() or [0]
         self._has_stepped = False
-        if not (differing := self._differing(buffers)):
+        # Found anew, since a module may replace a buffer as it updates it.
+        if not (differing := self._differing(self.replica.survey().buffers)):
             return
         arrays = [self.replica.read(buffer) for buffer in differing]
         sources = [trained if array.dtype.kind == "f" else trained[:1] for array in arrays]

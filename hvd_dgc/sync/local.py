@@ -1,4 +1,4 @@
-"""Local SGD (Stich, 2019), with the adaptive period of Wang and Joshi (2019)."""
+"""Local SGD: workers train on their own, and average their weights from time to time."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -121,7 +121,7 @@ class Local(Cadence[LocalSGD]):
             self._for_other_sizes = {"workers": np.array(len(details)), **means}
         elif task is Task.FINISH:
             self._average(sparsity=0.0)
-            self._share_buffers(self._survey.buffers if self._survey else ())
+            self._share_buffers()
             self._survey = None
 
     def _survey_outdated(self) -> None:

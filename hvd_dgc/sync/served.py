@@ -119,12 +119,11 @@ class Served(Cadence[S]):
         for shards, patch in zip(self._shards, self._receive_news("final"), strict=True):
             shards[0].block.write(patch)
         self._post.barrier()
-        survey, self._survey, self._stores = self._survey, None, []
-        self._post.in_use = False
-        if survey:
-            self._share_buffers(survey.buffers)
-            # A rank may have changed weights where no server saw it, as a constraint does.
-            self._take_rank_zeros(self._differing([tensor for _, tensor in survey.parameters]))
+        self._survey, self._stores, self._post.in_use = None, [], False
+        self._share_buffers()
+        # A rank may have changed weights where no server saw it, as a constraint does.
+        weights = [tensor for shards in self._shards for tensor in shards[0].block.tensors]
+        self._take_rank_zeros(self._differing(weights))
 
     def _answer_workers(self) -> None:
         working = set(range(self.worker_num))

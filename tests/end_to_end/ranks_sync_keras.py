@@ -92,7 +92,7 @@ def test_custom_loop_ends_with_the_mean_of_all_progress(sync, compression):
             loss = tf.reduce_sum(tf.gather(table.value, [row, row])) + tf.reduce_sum(
                 dense * gradient
             )
-        optimizer.apply(tape.gradient(loss, [table, dense]))
+        optimizer.apply(tape.gradient(loss, [table, dense]), [table, dense.value])
 
     def inputs(rank):
         return [

@@ -1,5 +1,6 @@
 import copy
 import json
+import os
 import warnings
 from itertools import combinations
 from pathlib import Path
@@ -9,6 +10,7 @@ import pytest
 
 from hvd_dgc import DistributedJobInfo, DistributedStrategy, rules, timing
 from hvd_dgc.strategy import auto, limits
+from hvd_dgc.strategy.builder import Builder
 
 ROOT = Path(__file__).parents[2]
 SWITCHED_ON = {
@@ -163,3 +165,20 @@ def test_auto_chooses_by_the_times(rule, dense, sparse, chosen, monkeypatch):
     )
     assert warm_up[-1:] == chosen
     assert ("dense training" in report) == (not chosen)
+
+
+def test_horovod_is_started_with_the_streams_and_levels_asked_for(monkeypatch):
+    monkeypatch.setattr(os, "environ", {})
+    at_start = {}
+    hvd = SimpleNamespace(
+        nccl_built=lambda: 1, mpi_built=lambda: 1, is_initialized=lambda: at_start
+    )
+    hvd.init = lambda: at_start.update(os.environ)
+    courier = SimpleNamespace(rank=0, gather=lambda value: [value])
+    strategy = DistributedStrategy(nccl_comm_num=3, hierarchical_allreduce=True)
+    Builder(strategy, "torch", hvd, courier, {})
+    assert at_start == {"HOROVOD_NUM_NCCL_STREAMS": "3", "HOROVOD_HIERARCHICAL_ALLREDUCE": "1"}
+    with pytest.raises(ValueError, match="too late to set nccl_comm_num"):
+        Builder(DistributedStrategy(nccl_comm_num=2), "torch", hvd, courier, {})
+    strategy.dgc = True
+    assert Builder(strategy, "torch", hvd, courier, {}).compression().hierarchical is True

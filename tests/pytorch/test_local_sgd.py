@@ -156,7 +156,8 @@ def test_finish_shares_batch_norm_statistics():
         model.register_buffer("mask", torch.tensor([-math.inf, 0.1]))
         optimizer = synced(model, LocalSGD(2), communicator)
         train(model, optimizer, communicator.rank, range(3 + communicator.rank))
-        own = model[1].running_mean.clone()
+        own = model[1].running_mean
+        model[1].running_mean = own.clone()
         optimizer.finish()
         return own, model.state_dict()
 
