@@ -36,7 +36,10 @@ def distribute(model: Any, optimizer: Any, strategy: DistributedStrategy) -> tup
             "fuse_all_optimizer_ops needs dgc, lars or lamb: Keras fuses no optimizer."
         )
     if not is_elastic():  # or else the elastic state does it
-        broadcast_variables(model.weights, root_rank=0)
+        has_state = any(KerasCourier().gather(optimizer.built))
+        if has_state and not optimizer.built:
+            optimizer.build(model.trainable_variables)
+        broadcast_variables([*model.weights, *optimizer.variables * has_state], root_rank=0)
 
     optimizer = builder.layerwise(optimizer)
     if strategy.auto:

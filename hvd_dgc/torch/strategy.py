@@ -1,8 +1,10 @@
 """`distribute`."""
 
 import sys
+from typing import Any
 
 import horovod.torch as hvd
+import torch
 from torch import nn
 from torch.optim import Optimizer
 
@@ -27,7 +29,7 @@ from hvd_dgc.torch.wrapping import DistributedOptimizer
 def distribute(
     model: nn.Module, optimizer: Optimizer, strategy: DistributedStrategy
 ) -> tuple[nn.Module, Minimizer]:
-    """Applies a strategy, and gives every rank rank 0's model. Call it on all ranks.
+    """Applies a strategy, starting from rank 0's model and optimizer. Call it on all ranks.
 
     The model is changed in place. Train with `optimizer.minimize(loss)`.
     """
@@ -36,7 +38,7 @@ def distribute(
     if hasattr(optimizer, "worker_num"):
         raise TypeError("This optimizer is distributed already.")
     if not is_elastic():  # or else the elastic state does it
-        broadcast_parameters(model.state_dict(), root_rank=0)
+        _start_from_rank_zero(model, optimizer)
     for module in builder.recomputed:
         techniques.recompute(module)
     if not strategy.enable_inplace:
@@ -62,9 +64,7 @@ def distribute(
             builder.passes,
             sync=builder.sync(),
         )
-        if distributed.state is not optimizer.state and optimizer.state:  # Horovod's starts anew
-            distributed.load_state_dict(optimizer.state_dict())
-        distributed._wrapped = optimizer  # whose schedulers must hear of each step
+        _tie(distributed, optimizer)
         minimizer = Minimizer(
             distributed, strategy, builder.passes, _everyone(), broadcast_optimizer_state
         )
@@ -72,6 +72,27 @@ def distribute(
     if strategy.elastic:
         minimizer.elastic_state = TorchState(model, minimizer, epoch=0, batch=0)
     return model, minimizer
+
+
+def _start_from_rank_zero(model: nn.Module, optimizer: Optimizer) -> None:
+    tensors = {name: x for name, x in model.state_dict().items() if isinstance(x, torch.Tensor)}
+    broadcast_parameters(tensors, root_rank=0)
+    if any(TorchCourier().gather(bool(optimizer.state))):
+        received = _everyone().broadcast_state(optimizer.state_dict(), root_rank=0)
+        if received is not None:
+            optimizer.load_state_dict(received)
+
+
+def _tie(distributed: Any, optimizer: Optimizer) -> None:
+    """Horovod's dense optimizer is a new one, yet the user's scheduler may hold the old one."""
+    if distributed.state is optimizer.state:
+        return
+    distributed._wrapped = optimizer
+    distributed.register_load_state_dict_post_hook(
+        lambda loaded: setattr(optimizer, "param_groups", loaded.param_groups)
+    )
+    if optimizer.state:
+        distributed.load_state_dict(optimizer.state_dict())
 
 
 def _prepare(

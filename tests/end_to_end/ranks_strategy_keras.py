@@ -170,6 +170,16 @@ def test_compile_options_hold_in_either_order(options, attribute, value):
     assert_ranks_agree(compiled)
 
 
+def test_rank_zeros_momentum_carries_over():
+    model = make_model()
+    model.compile(sgd(), "mse")
+    if hvd.rank() == 0:
+        fit(model)
+    hvd.distribute(model, model.optimizer, DistributedStrategy())
+    fit(model)
+    assert_ranks_agree(model)
+
+
 def test_elastic_state_restores():
     model = distribute(make_model(), elastic=True, dgc=True, dgc_configs=SPARSE)
     fit(model)

@@ -240,6 +240,20 @@ def test_all_together_and_a_checkpoint_inside_a_window(options, tmp_path):
     assert loss_of(first[0], 99) < 0.9 * loss_of(normed(torch.float32), 99)
 
 
+@pytest.mark.parametrize("options", [{}, {"dgc": True}, {"lars": True}])
+@pytest.mark.filterwarnings("error:Detected call of")
+def test_rank_zeros_momentum_and_an_earlier_scheduler_carry_over(options):
+    model = perceptron()
+    plain = sgd(model)
+    train(model, plain, 0, range(2 * (hvd.rank() == 0)))
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(plain, 0.5)
+    model, optimizer = hvd.distribute(model, plain, DistributedStrategy(**options))
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert_ranks_agree(minimize(model, optimizer, range(2)))
+    scheduler.step()
+    assert optimizer.param_groups[0]["lr"] == 0.025
+
+
 def test_fused_optimizer():
     model, optimizer = distribute(perceptron(), adam, fuse_all_optimizer_ops=True)
     with torch.profiler.profile() as profile:
