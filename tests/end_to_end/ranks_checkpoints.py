@@ -106,7 +106,7 @@ def flip_a_bit(path):
             lambda path: path.write_bytes(FIXTURE.with_suffix(".npz").read_bytes()),
             "not written by save_checkpoint",
         ),
-        (with_manifest(version=2), "format version 2"),
+        (with_manifest(version=3), "format version 3"),
         (with_manifest(framework="jax"), "saved from jax"),
         (flip_a_bit, "CRC"),
         (with_manifest(), "in the file, but"),
