@@ -61,7 +61,7 @@ class KerasReplica:
             list(buffers.values()),
         )
 
-    def is_current(self, survey: Survey) -> bool:
+    def is_current(self) -> bool:
         return True  # a built optimizer keeps its variables
 
     def read(self, tensor: Any, rows: Rows = ALL) -> Values:

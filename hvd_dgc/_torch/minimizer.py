@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from hvd_dgc._torch.communicator import TorchCommunicator
 from hvd_dgc._torch.delegating import Delegating, note_step
 from hvd_dgc._torch.distributed import DGCOptimizer
-from hvd_dgc._torch.names import parameters_of
+from hvd_dgc._torch.names import parameters_of, trainable_parameters_of
 from hvd_dgc._torch.state_dicts import STRATEGY_KEY, StateDict
 from hvd_dgc._torch.tensors import dense_gradient, laid_out_like
 from hvd_dgc.state import FORMAT_VERSION, check_version
@@ -82,7 +82,7 @@ class Minimizer(Delegating):
         return self._passes > 0
 
     def window_state(self, *, with_gradients: bool) -> dict[str, Any]:
-        weights = self._weights() if with_gradients else []
+        weights = trainable_parameters_of(self) if with_gradients else []
         return {"passes": self._passes, "gradients": list(map(dense_gradient, weights))}
 
     def load_window_state(self, state: dict[str, Any]) -> None:
@@ -90,13 +90,12 @@ class Minimizer(Delegating):
         if isinstance(self._wrapped, DGCOptimizer):
             self._wrapped.load_window_state(state)
             return
-        for weight, gradient in zip(self._weights(), state["gradients"], strict=False):
+        for weight, gradient in zip(
+            trainable_parameters_of(self), state["gradients"], strict=False
+        ):
             weight.grad = laid_out_like(weight, gradient, weight.dtype)
             if delays := getattr(self._wrapped, "_allreduce_delay", None):  # Horovod's count
                 delays[weight] -= self._passes
-
-    def _weights(self) -> list[Tensor]:
-        return [p for p in parameters_of(self) if p.requires_grad and p.numel()]
 
     def _backward_context(self) -> AbstractContextManager[None]:
         sequential = self._strategy.sequential_execution
@@ -112,7 +111,7 @@ class Minimizer(Delegating):
             optimizer.synchronize()
         if clip_norm:
             self.scaler.unscale_(optimizer)
-            torch.nn.utils.clip_grad_norm_(self._weights(), clip_norm)
+            torch.nn.utils.clip_grad_norm_(trainable_parameters_of(self), clip_norm)
         with optimizer.skip_synchronize():
             self.scaler.step(optimizer)
         self.scaler.update()

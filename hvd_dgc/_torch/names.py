@@ -13,6 +13,10 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
+def trainable_parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [p for p in parameters_of(optimizer) if p.requires_grad and p.numel()]
+
+
 def named_parameters_of(
     optimizer: Optimizer, names: Mapping[Tensor, str]
 ) -> Iterator[tuple[str, Tensor]]:

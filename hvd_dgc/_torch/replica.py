@@ -10,7 +10,7 @@ from torch import Tensor, nn, optim
 
 from hvd_dgc._torch.buckets import Buckets
 from hvd_dgc._torch.communicator import TorchCommunicator
-from hvd_dgc._torch.names import named_parameters_of
+from hvd_dgc._torch.names import named_parameters_of, trainable_parameters_of
 from hvd_dgc._torch.tensors import spec_of, state_dtype
 from hvd_dgc.owners import owners
 from hvd_dgc.sync.replica import ALL, Gradient, Hyperparameters, Patch, Rows, Survey, Values
@@ -32,7 +32,7 @@ class TorchReplica:
         groups = {
             p: g for g, group in enumerate(self._optimizer.param_groups) for p in group["params"]
         }
-        self._parameters = self._in_training()
+        self._parameters = trainable_parameters_of(self._optimizer)
         names = {p: name for name, p in named_parameters_of(self._optimizer, self._names)}
         specs = [
             replace(spec_of(names[p], p, settings=groups[p]), shape=tuple(p.shape))
@@ -56,8 +56,10 @@ class TorchReplica:
             list(dict.fromkeys(buffers)),
         )
 
-    def is_current(self, survey: Survey) -> bool:
-        return list(map(id, self._in_training())) == list(map(id, self._parameters))
+    def is_current(self) -> bool:
+        return list(map(id, trainable_parameters_of(self._optimizer))) == list(
+            map(id, self._parameters)
+        )
 
     def read(self, tensor: Tensor, rows: Rows = ALL) -> Values:
         tensor = tensor.detach()
@@ -114,10 +116,6 @@ class TorchReplica:
 
     def attend_checkpoint(self, path: str, *, saving: bool) -> None:
         self._attend(path, saving)
-
-    def _in_training(self) -> list[Tensor]:
-        groups = self._optimizer.param_groups
-        return [p for group in groups for p in group["params"] if p.requires_grad and p.numel()]
 
 
 def _has_sparse_gradient(parameter: Tensor) -> bool:

@@ -90,7 +90,7 @@ class Cadence(ABC, Generic[S]):
             raise RuntimeError(
                 "This rank is a server. Call optimizer.serve() if optimizer.is_server."
             )
-        if self._survey and not self.replica.is_current(self._survey):
+        if self._survey and not self.replica.is_current():
             self._survey_outdated()
         if not self._survey:
             self._attend(Task.START)

@@ -33,8 +33,8 @@ class Survey(NamedTuple):
 class Replica(Protocol):
     def survey(self) -> Survey: ...
 
-    def is_current(self, survey: Survey) -> bool:
-        """Whether the same parameters are still in training."""
+    def is_current(self) -> bool:
+        """Whether the parameters of the last survey are still those in training."""
 
     def read(self, tensor: Any, rows: Rows = ALL) -> Values:
         """The values, with half precision widened. They may share the tensor's memory."""
