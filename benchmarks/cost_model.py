@@ -10,6 +10,7 @@ from timing import print_table
 from hvd_dgc import DGC, rules
 from hvd_dgc.bench.shapes import MODELS
 from hvd_dgc.engine import Engine
+from hvd_dgc.exchange import Seat
 from hvd_dgc.layout import TensorSpec
 from hvd_dgc.native.abi import DType
 from hvd_dgc.plan import Plan
@@ -22,7 +23,9 @@ def plan_for(model: str, workers: int) -> Plan:
     specs = [
         TensorSpec("", shape, DType.float32, 0, i + 1) for i, shape in enumerate(MODELS[model])
     ]
-    return Engine(rules.MOMENTUM, [(spec, None) for spec in specs], DGC(0.999), workers).plan(0)
+    return Engine(
+        rules.MOMENTUM, [(spec, None) for spec in specs], DGC(0.999), Seat(0, workers)
+    ).plan(0)
 
 
 def speed_up(plan: Plan, gigabits: float, hop_ms: float, extra_ms: float) -> float:

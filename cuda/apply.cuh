@@ -19,7 +19,7 @@ __global__ void __launch_bounds__(kThreads) check_payloads(Job job) {
   const dgc_row& row = job.row(place.row);
   if (status || !has_indices(row)) return;
   for (int64_t rank = first_sender(row); rank < senders_end(job.call, row); ++rank)
-    if (!tile_is_sound(Payload(job.call, rank), row, place.block, threadIdx.x, kThreads))
+    if (!tile_is_sound(Payload(job.call, rank, row.shard), row, place.block, threadIdx.x, kThreads))
       job.call.ledger[0].fault = DGC_MALFORMED;
 }
 
@@ -44,7 +44,7 @@ __device__ void descend_at_entry(const dgc_call& call, const Tensor<T>& tensor, 
                                  int64_t tile, int64_t sender, int index) {
   S sum = 0;
   for (int64_t rank = first_sender(tensor.row); rank < senders_end(call, tensor.row); ++rank) {
-    Payload payload(call, rank);
+    Payload payload(call, rank, tensor.row.shard);
     int64_t entry = find_entry(payload, tensor.row, tile, index);
     if (entry < 0) continue;
     if (rank < sender) return;
@@ -64,7 +64,7 @@ __global__ void __launch_bounds__(kThreads) descend_at_entries(Job job) {
     typename decltype(tensor)::S rate = tensor.settings.lr * job.trust[place.row];
     for (int slot = threadIdx.x; slot < senders * team; slot += kThreads) {
       int64_t sender = first_sender(row) + slot / team;
-      Payload payload(job.call, sender);
+      Payload payload(job.call, sender, row.shard);
       const uint32_t* starts = payload.starts(row) + place.block;
       for (int64_t entry = int64_t(starts[0]) + slot % team; entry < starts[1]; entry += team)
         descend_at_entry(job.call, tensor, rate, place.block, sender, payload.indices(row)[entry]);
@@ -90,7 +90,7 @@ __device__ S receive(const dgc_call& call, const dgc_row& row, int64_t i) {
   if (row.route == DGC_SUMMED) return sums_of<S>(call, row)[i] / S(call.ranks);
   S sum = 0;
   for (int64_t rank = first_sender(row); rank < senders_end(call, row); ++rank)
-    sum += Payload(call, rank).value<S>(row, i);
+    sum += Payload(call, rank, row.shard).value<S>(row, i);
   return sum / S(call.ranks);
 }
 

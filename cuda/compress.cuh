@@ -16,7 +16,7 @@ template <class T, class S, bool adam>
 __device__ Sums accumulate(const Job& job, const Tensor<T>& tensor, const Step<S, adam>& step,
                            Place place, Histogram& peaks) {
   const RowSpace space = job.rows[place.row];
-  bool reads = reads_weights(tensor.settings), writes = tensor.settings.shrink;
+  bool reads = tensor.reads_weights(), writes = tensor.settings.shrink;
   S* moment = adam ? tensor.variance : tensor.momentum;
   S* sums = tensor.row.route == DGC_SUMMED ? sums_of<S>(job.call, tensor.row) : nullptr;
   Signs signs(job.call.step, tensor.row);
@@ -25,7 +25,7 @@ __device__ Sums accumulate(const Job& job, const Tensor<T>& tensor, const Step<S
   auto load = [&](int64_t i) {
     S m = read_or_zero(moment, i);
     return Element<S>{read_or_zero(tensor.gradient, i), reads ? tensor.weight(i) : 0, m, m,
-                      tensor.residual[i]};
+                      read_or_zero(tensor.residual, i)};
   };
   peaks.clear();
   for_span(tensor.row, place.block, load, [&](int64_t i, Element<S> x, bool inside) {
@@ -35,11 +35,11 @@ __device__ Sums accumulate(const Job& job, const Tensor<T>& tensor, const Step<S
       if (writes) tensor.set_weight(i, x.w);
       if (moment) moment[i] = adam ? x.s : x.u;
       if (sums) sums[i] = 0;
-      tensor.residual[i] = x.v;
+      if (tensor.residual) tensor.residual[i] = x.v;
       sketch += Signs::flip(float(x.g), signs.from(i), lane());
     }
     unsigned peak = warp_max(first_digit(x.v));
-    if (inside && lane() == 0) {
+    if (inside && lane() == 0 && tensor.residual) {
       space.marks[i / kGroup] = peak;
       atomicAdd(peaks.bins + peak, 1u);
     }
@@ -62,7 +62,7 @@ __device__ Sums collect(const Job& job, const Tensor<T>& tensor, S scale, Place 
     if (!inside) return;
     S scaled = scale * x.g, due = x.v + scaled;
     if (tensor.residual) tensor.residual[i] = 0;
-    target[i] = due;
+    if (target) target[i] = due;
     sums.sketch += Signs::flip(float(scaled), signs.from(i), lane());
     top = most(top, U64(key_of(due)));
     inverted_bottom = most(inverted_bottom, ~U64(key_of(due)));
@@ -108,7 +108,7 @@ __global__ void __launch_bounds__(kThreads) total_rows(Job job) {
   double weight_squares = job.total(index, &Partial::weight_squares);
   if (warp() == 0) job.row_totals[index].sketch[lane()] = sketch;
   if (threadIdx.x == 0) job.row_totals[index].weight_squares = weight_squares;
-  if (!row.k) return;
+  if (!selects(row)) return;
   const RowSpace space = job.rows[index];
   find_bin(space.histogram, row.k, [&](unsigned digit, unsigned) { space.search->floor = digit; });
 }
@@ -170,7 +170,7 @@ __global__ void __launch_bounds__(kThreads) seal(Job job) {
   }
   sketch = sum_by_lane(sketch);
   weight_squares = block_sum(weight_squares), note = block_sum(note);
-  if (warp() == 0) payload.sketch(blockIdx.x)[lane()] = narrow<BFloat>(sketch);
+  if (warp() == 0 && layout.shard == 0) payload.sketch(blockIdx.x)[lane()] = narrow<BFloat>(sketch);
   if (blockIdx.x > 0 && threadIdx.x == 0) job.call.ledger[note].weight_norm = sqrt(weight_squares);
 }
 

@@ -15,12 +15,12 @@ constexpr int kBins = 1 << kDigitBits;
 enum Grid {
   kSpans,       // of all rows
   kDenseSpans,  // of the rows whose every weight changes
-  kTiles,       // of the sparse and the rounded rows
+  kTiles,       // of the rows that select or round
   kGrids
 };
 
 inline int64_t blocks_of(const dgc_row& row, int grid) {
-  if (grid == kTiles) return row.k || row.route == DGC_ROUNDED ? tiles_of(row) : 0;
+  if (grid == kTiles) return selects(row) || row.route == DGC_ROUNDED ? tiles_of(row) : 0;
   return grid == kSpans || !has_indices(row) ? ceil_div(row.size, kSpan) : 0;
 }
 
@@ -110,12 +110,13 @@ class Launcher {
     searches_ = arena.take(0);
     for (int64_t i = 0; i < layout.rows; ++i) {
       spaces_[i].search = arena.take<Search>(1);
-      spaces_[i].histogram = arena.take<unsigned>(rows[i].k ? kBins : 0);
+      spaces_[i].histogram = arena.take<unsigned>(selects(rows[i]) ? kBins : 0);
     }
     searches_end_ = arena.take(0);
     for (int64_t i = 0; i < layout.rows; ++i) {
-      spaces_[i].marks = arena.take<unsigned>(rows[i].k ? ceil_div(rows[i].size, kGroup) : 0);
-      spaces_[i].tallies = arena.take<U64>(rows[i].k ? tiles_of(rows[i]) : 0);
+      spaces_[i].marks =
+          arena.take<unsigned>(selects(rows[i]) ? ceil_div(rows[i].size, kGroup) : 0);
+      spaces_[i].tallies = arena.take<U64>(selects(rows[i]) ? tiles_of(rows[i]) : 0);
       for (int grid = 0; grid < kGrids; ++grid) {
         spaces_[i].first_block[grid] = blocks[grid];
         blocks[grid] += blocks_of(rows[i], grid);
@@ -161,7 +162,11 @@ class Launcher {
 
  private:
   cudaStream_t stream() const { return static_cast<cudaStream_t>(host_.stream); }
-  size_t layout_bytes() const { return sizeof(dgc_layout) + host_.layout->rows * sizeof(dgc_row); }
+
+  size_t layout_bytes() const {
+    const dgc_layout& layout = *host_.layout;
+    return sizeof layout + layout.rows * sizeof(dgc_row) + (layout.shards + 1) * sizeof(int64_t);
+  }
 
   // The driver takes pageable memory at once, without waiting for the stream, up to this size.
   void copy(void* target, const void* source, size_t bytes) {

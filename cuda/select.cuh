@@ -116,7 +116,7 @@ __global__ void __launch_bounds__(kThreads) count_digits(Job job, int pass) {
 __global__ void __launch_bounds__(kThreads) choose_digit(Job job, int pass) {
   const dgc_row& row = job.row(blockIdx.x);
   bool wide = row.dtype == DGC_FLOAT64;
-  if (!row.k || pass >= (wide ? kPasses<double> : kPasses<float>)) return;
+  if (!selects(row) || pass >= (wide ? kPasses<double> : kPasses<float>)) return;
   const RowSpace space = job.rows[blockIdx.x];
   find_bin(space.histogram, row.k - space.search->above, [&](U64 digit, unsigned above) {
     space.search->threshold += digit << (wide ? shift_of<double>(pass) : shift_of<float>(pass));
@@ -157,7 +157,7 @@ __global__ void __launch_bounds__(kThreads) tally_tiles(Job job) {
 // Turns each tile's tally into that of all tiles before it.
 __global__ void __launch_bounds__(kThreads) place_tiles(Job job) {
   const dgc_row& row = job.row(blockIdx.x);
-  if (!row.k) return;
+  if (!selects(row)) return;
   const RowSpace space = job.rows[blockIdx.x];
   uint32_t* starts = has_indices(row) ? Payload(job.call).starts(row) : nullptr;
   U64 earlier = 0, total;
@@ -188,7 +188,8 @@ __device__ void for_selected(const Tensor<T>& tensor, const RowSpace& space, int
 inline void select(Launcher& launcher, const dgc_layout& layout) {
   int passes = 0;
   for (const dgc_row* row = rows_of(&layout); row < rows_of(&layout) + layout.rows; ++row)
-    if (row->k) passes = most(passes, row->dtype == DGC_FLOAT64 ? kPasses<double> : kPasses<float>);
+    if (selects(*row))
+      passes = most(passes, row->dtype == DGC_FLOAT64 ? kPasses<double> : kPasses<float>);
   if (passes == 0) return;
   for (int pass = 0; pass < passes; ++pass) {
     launcher.launch(count_digits, launcher.blocks[kTiles], pass);

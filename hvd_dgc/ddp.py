@@ -16,7 +16,7 @@ from hvd_dgc._torch.names import parameters_of
 from hvd_dgc._torch.process_group import ProcessGroupCommunicator, ProcessGroupCourier
 from hvd_dgc._torch.reducer import Reducer, Registered, adopt_later
 from hvd_dgc.compressor import DGC
-from hvd_dgc.exchange import TwoLevel
+from hvd_dgc.exchange import Seat, TwoLevel
 from hvd_dgc.topology import two_levels_work
 
 __all__ = ["load_checkpoint", "register", "save_checkpoint"]
@@ -82,11 +82,9 @@ def _two_level(group: Any, hierarchical: bool | str) -> TwoLevel | None:
     if not two_levels_work(obstacles, hierarchical):
         return None
     host, _ = dist.new_subgroups_by_enumeration(hosts)
-    leaders = dist.new_group([ranks[0] for ranks in hosts])
-    index = next(index for index, ranks in enumerate(hosts) if dist.get_rank() in ranks)
-    return TwoLevel(
-        ProcessGroupCommunicator(host), ProcessGroupCommunicator(leaders), index, len(hosts)
-    )
+    across, _ = dist.new_subgroups_by_enumeration(list(zip(*hosts, strict=True)))
+    inside, between = ProcessGroupCommunicator(host), ProcessGroupCommunicator(across)
+    return TwoLevel(inside, between, Seat(between.rank, between.size, inside.rank, inside.size))
 
 
 def _unwrapped(model: nn.Module) -> nn.Module:

@@ -7,12 +7,13 @@ from functools import cache, cached_property, lru_cache
 from typing import Any
 
 from hvd_dgc import exclusion
-from hvd_dgc.exchange import Communicator, Kernels
+from hvd_dgc.exchange import Communicator, Kernels, Seat
 from hvd_dgc.layout import TensorSpec, fingerprint
 from hvd_dgc.options import Options
 from hvd_dgc.plan import DensePlan, GatherPlan, Plan
 from hvd_dgc.rules import Rule
 from hvd_dgc.schedule import DENSE
+from hvd_dgc.sharding import ShardedPlan
 from hvd_dgc.split import SplitPlan
 from hvd_dgc.state import Scope, Slot, slots_of
 from hvd_dgc.version import __version__
@@ -34,11 +35,10 @@ class Stats:
     collective: str
 
     @classmethod
-    def of(cls, step: int, plan: Plan, bytes_sent: int, *, two_level: bool) -> "Stats":
+    def of(cls, step: int, plan: Plan, bytes_sent: int) -> "Stats":
         """A sparse step on two levels counts only what its host sends to the others."""
-        if two_level and not plan.averaged:
-            collective = f"two-level {plan.collective}"
-            return cls(step, plan.sparsity, plan.message_bytes, plan.dense_bytes, collective)
+        if isinstance(plan, ShardedPlan) and not plan.averaged:
+            bytes_sent = plan.message_bytes
         return cls(step, plan.sparsity, bytes_sent, plan.dense_bytes, plan.collective)
 
     @property
@@ -54,23 +54,22 @@ class Engine:
         self,
         rule: Rule,
         parameters: Sequence[tuple[TensorSpec, Any]],
-        options: Options | None = None,
-        workers: int = 1,
-        rank: int = 0,
+        options: Options | None,
+        seat: Seat,
     ) -> None:
         self.rule = rule
-        self.workers = workers
+        self.workers = seat.workers
         self.clip_norm = (options and options.clip_norm) or 0.0
-        self.schedule = options.schedule(rule) if options and workers > 1 else DENSE
+        self.schedule = options.schedule(rule) if options and seat.workers > 1 else DENSE
         # The state does not depend on the number of workers, which may change.
         self._options = options if options and any(options.schedule(rule).sparsities) else None
         self.tensors = classify(parameters, self._options)
         self.slots = [slots_of(rule, tensor) for tensor in self.tensors]
         self.channel = f"dgc.{fingerprint([(t.shape, t.dtype) for t in self.tensors]) % 2**32:x}"
         self.plans = {
-            sparsity: plan_for(rule, self.tensors, options, sparsity, workers, rank)
+            sparsity: plan_for(rule, self.tensors, options, sparsity, seat)
             if options and sparsity
-            else DensePlan(rule, self.tensors, sparsity, workers)
+            else _plan(DensePlan, rule, self.tensors, sparsity, seat)
             for _, sparsity in self.schedule.stages
         }
         for plan in self.plans.values():
@@ -121,34 +120,35 @@ class Engine:
 
 
 def plan_for(
-    rule: Rule,
-    tensors: Sequence[TensorSpec],
-    options: Options,
-    sparsity: float,
-    workers: int,
-    rank: int,
+    rule: Rule, tensors: Sequence[TensorSpec], options: Options, sparsity: float, seat: Seat
 ) -> Plan:
-    if _splits(rule, tensors, options, workers):
-        return SplitPlan(rule, tensors, sparsity, workers, rank)
-    return GatherPlan(rule, tensors, sparsity, workers)
+    kind = SplitPlan if _splits(rule, tensors, options, seat) else GatherPlan
+    return _plan(kind, rule, tensors, sparsity, seat)
 
 
-def _splits(rule: Rule, tensors: Sequence[TensorSpec], options: Options, workers: int) -> bool:
+def _plan(
+    kind: type[Plan], rule: Rule, tensors: Sequence[TensorSpec], sparsity: float, seat: Seat
+) -> Plan:
+    arguments = rule, tensors, sparsity, seat
+    return ShardedPlan(kind, *arguments) if seat.shards > 1 else kind(*arguments)
+
+
+def _splits(rule: Rule, tensors: Sequence[TensorSpec], options: Options, seat: Seat) -> bool:
     """Splitting costs a second collective and a second selection, so it has to save much.
 
     The last stage decides for all, since TensorFlow runs every sparse stage with one trace.
     """
-    may_split = workers >= MIN_WORKERS_TO_SPLIT and options.quantize
+    may_split = seat.workers >= MIN_WORKERS_TO_SPLIT and options.quantize
     last = options.schedule(rule).sparsities[-1]
-    return may_split and _splitting_pays(rule, tuple(tensors), last, workers)
+    return may_split and _splitting_pays(rule, tuple(tensors), last, seat)
 
 
 @lru_cache(maxsize=1)
 def _splitting_pays(
-    rule: Rule, tensors: tuple[TensorSpec, ...], sparsity: float, workers: int
+    rule: Rule, tensors: tuple[TensorSpec, ...], sparsity: float, seat: Seat
 ) -> bool:
-    plan = (rule, tensors, sparsity, workers)
-    return GatherPlan(*plan).received_bytes >= 3 * SplitPlan(*plan, rank=0).received_bytes
+    gather, split = (_plan(kind, rule, tensors, sparsity, seat) for kind in (GatherPlan, SplitPlan))
+    return gather.received_bytes >= 3 * split.received_bytes
 
 
 def describe(tensors: Sequence[TensorSpec], *, with_names: bool) -> dict[str, str]:

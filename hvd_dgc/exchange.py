@@ -46,31 +46,30 @@ class Communicator(Protocol):
         """Sums, and may overwrite `array`."""
 
 
-class TwoLevel:
-    """Makes each host one worker. Its ranks must have averaged their gradients among themselves.
+class Seat(NamedTuple):
+    """Where a rank sits. On two levels a worker is a host, whose ranks have a shard each."""
 
-    They then all compress the same gradient. The first speaks for the host, and passes on what
-    it receives.
+    worker: int = 0
+    workers: int = 1
+    shard: int = 0
+    shards: int = 1
+
+
+class TwoLevel:
+    """A communicator among the ranks that have the same shard, one on each host.
+
+    `host` is the communicator of this rank's host. Its `join_shards` is an allgather of arrays
+    whose lengths differ, and are known to all.
     """
 
-    def __init__(self, host: Any, leaders: Communicator, rank: int, size: int) -> None:
-        self.host, self._leaders = host, leaders
-        self.rank, self.size = rank, size
+    def __init__(self, host: Any, across: Communicator, seat: Seat) -> None:
+        self.host, self.seat = host, seat
+        self.rank, self.size = seat.worker, seat.workers
+        self.allgather, self.alltoall = across.allgather, across.alltoall
+        self.allreduce = across.allreduce
 
-    def allgather(self, array: Array, name: str) -> Pending:
-        return self._through_leader(self._leaders.allgather, array, name, copies=self.size)
 
-    def alltoall(self, array: Array, name: str) -> Pending:
-        return self._through_leader(self._leaders.alltoall, array, name)
-
-    def allreduce(self, array: Array, name: str) -> Pending:
-        return self._through_leader(self._leaders.allreduce, array, name)
-
-    def _through_leader(
-        self, collective: Callable[[Array, str], Pending], array: Array, name: str, copies: int = 1
-    ) -> Pending:
-        """The result is `copies` times as long as `array`."""
-        if self.host.rank:
-            return lambda: self.host.from_first(array, copies, f"{name}.host")
-        result = collective(array, name)
-        return lambda: self.host.from_first(result(), 1, f"{name}.host")
+def seat_in(communicator: Communicator) -> Seat:
+    if isinstance(communicator, TwoLevel):
+        return communicator.seat
+    return Seat(communicator.rank, communicator.size)

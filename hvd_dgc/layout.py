@@ -25,6 +25,7 @@ class TensorSpec:
     dtype: DType
     settings: int  # which of the step's Settings it follows
     note: int  # its row of the ledger
+    shard: int = 0  # on two levels, which of a host's ranks sends it
     compressed: bool = False  # sparse steps select among its values
     rounded: bool = False  # sparse steps may send its values as one byte each
 
@@ -43,10 +44,12 @@ class Layout:
 
     head: Head
     rows: tuple[Row, ...]
+    shard_starts: tuple[int, ...] = (0,)
 
     @cached_property
     def table(self) -> NDArray[np.int64]:
-        return np.fromiter(chain(self.head, *self.rows), np.int64)
+        bounds = *self.shard_starts, self.head.payload_bytes
+        return np.fromiter(chain(self.head, *self.rows, bounds), np.int64)
 
     @property
     def summed_bytes(self) -> int:

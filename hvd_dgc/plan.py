@@ -6,8 +6,9 @@ looks at a value, so TensorFlow can trace it.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from functools import cached_property
 
-from hvd_dgc.exchange import Array, Communicator, Kernels, Message, Pending
+from hvd_dgc.exchange import Array, Communicator, Kernels, Message, Pending, Seat
 from hvd_dgc.layout import (
     WORD,
     Layout,
@@ -26,29 +27,35 @@ MAX_COLLECTIVE_SIZE = 2**31 - 1  # Horovod counts a collective's values in a sig
 
 
 class Plan(ABC):
-    """`layouts[0]` reads the gradients, and `layouts[-1]` updates the weights."""
+    """`layouts[0]` reads the gradients, and `layouts[-1]` updates the weights.
+
+    It covers the tensors of the seat's shard, which on one level are all.
+    """
 
     layouts: tuple[Layout, ...]
-    collective: str  # the one by which most of the model travels
     averaged = False  # the gradients must be averaged before the step, as without compression
 
     def __init__(
-        self, rule: Rule, tensors: Sequence[TensorSpec], sparsity: float, workers: int
+        self, rule: Rule, tensors: Sequence[TensorSpec], sparsity: float, seat: Seat
     ) -> None:
-        self.sparsity, self.workers = sparsity, workers
+        self.sparsity, self.workers = sparsity, seat.workers
         self.dense_bytes = sum(tensor.size * tensor.dtype.itemsize for tensor in tensors)
-        self._rows = _whole_rows(rule, tensors, sparsity)
-        sketches = 0 if self.averaged else 1 + max((row.sketch for row in self._rows), default=0)
-        self._preamble = HEADER_BYTES + 2 * BUCKETS * sketches
-        shapes = [tensor.shape for tensor in tensors]
+        rows = _whole_rows(rule, tensors, sparsity)
+        self._rows = [row for row in rows if tensors[row.tensor].shard == seat.shard]
+        sketches = 0 if self.averaged else 1 + max((row.sketch for row in rows), default=0)
+        self._preamble = HEADER_BYTES + (0 if seat.shard else 2 * BUCKETS * sketches)
+        shapes = [(tensor.shape, tensor.shard) for tensor in tensors]
         self._head = Head(
             tensors=len(tensors),
-            workers=workers if workers > 1 else 0,  # one rank's payloads may be joined freely
+            workers=self.workers
+            if self.workers > 1
+            else 0,  # one rank's payloads may be joined freely
             adam=rule.adam,
             adaptive=rule.adaptive,
             settings=1 + max((tensor.settings for tensor in tensors), default=0),
             sketches=sketches,
-            fingerprint=fingerprint(__version__, rule.name, shapes, self._rows),
+            shard=seat.shard,
+            fingerprint=fingerprint(__version__, rule.name, shapes, rows),
         )
 
     @property
@@ -61,13 +68,25 @@ class Plan(ABC):
     def received_bytes(self) -> float:
         """What a rank gets from the others, which is also what it sends to them."""
 
+    @property
     @abstractmethod
-    def run(self, kernels: Kernels, communicator: Communicator, channel: str) -> None: ...
+    def collective(self) -> str:
+        """The one by which most of the model travels."""
+
+    @abstractmethod
+    def exchange(
+        self, message: Message, kernels: Kernels, communicator: Communicator, channel: str
+    ) -> Message:
+        """Turns what the first layout wrote into what the last one reads."""
+
+    def run(self, kernels: Kernels, communicator: Communicator, channel: str) -> None:
+        message = kernels.compress(self.layouts[0])
+        kernels.apply(self.layouts[-1], self.exchange(message, kernels, communicator, channel))
 
     def check_limits(self) -> None:
-        gathered = self.workers * self.layouts[-1].head.payload_bytes // WORD
-        first = self.layouts[0].head
-        largest = max(gathered, first.payload_bytes // WORD, first.sum32_size, first.sum64_size)
+        first, last = self.layouts[0].head, self.layouts[-1].head
+        gathered = self.workers * last.payload_bytes // WORD
+        largest = max(gathered, first.payload_bytes // WORD, last.sum32_size, last.sum64_size)
         if largest > MAX_COLLECTIVE_SIZE:
             raise ValueError(
                 f"At sparsity {self.sparsity:g}, a step of {self.workers} workers needs a "
@@ -100,15 +119,16 @@ class GatherPlan(Plan):
     """Every rank gets every payload. Tensors for which that would cost more go by allreduce."""
 
     def __init__(
-        self, rule: Rule, tensors: Sequence[TensorSpec], sparsity: float, workers: int
+        self, rule: Rule, tensors: Sequence[TensorSpec], sparsity: float, seat: Seat
     ) -> None:
-        super().__init__(rule, tensors, sparsity, workers)
+        super().__init__(rule, tensors, sparsity, seat)
         self.layouts = (self._lay_out(),)
+
+    @cached_property
+    def collective(self) -> str:
         rows = self.layouts[0].rows
         gathered = sum(row.size for row in rows if row.route in (Route.EXACT, Route.ROUNDED))
-        self.collective = (
-            "allgather" if 2 * gathered > sum(row.size for row in rows) else "allreduce"
-        )
+        return "allgather" if 2 * gathered > sum(row.size for row in rows) else "allreduce"
 
     @property
     def message_bytes(self) -> int:
@@ -119,12 +139,12 @@ class GatherPlan(Plan):
         layout, others = self.layouts[0], self.workers - 1
         return others * (layout.head.payload_bytes + 2 * layout.summed_bytes / self.workers)
 
-    def run(self, kernels: Kernels, communicator: Communicator, channel: str) -> None:
-        kernels.apply(
-            self.layouts[0], self.exchange(kernels.compress(self.layouts[0]), communicator, channel)
-        )
+    def exchange(
+        self, message: Message, kernels: Kernels, communicator: Communicator, channel: str
+    ) -> Message:
+        return self.gather(message, communicator, channel)
 
-    def exchange(self, message: Message, communicator: Communicator, channel: str) -> Message:
+    def gather(self, message: Message, communicator: Communicator, channel: str) -> Message:
         # A repeated name hits Horovod's cache, and collectives started together share a cycle.
         payloads = communicator.allgather(message.payload, channel)
         sums = self._start_sums(message, communicator, channel)

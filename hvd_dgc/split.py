@@ -8,7 +8,7 @@ What the second selection leaves is thus ordinary residual, and needs no state o
 from collections.abc import Iterable, Sequence
 from math import ceil
 
-from hvd_dgc.exchange import Communicator, Kernels, Message
+from hvd_dgc.exchange import Communicator, Kernels, Message, Seat
 from hvd_dgc.layout import WORD, Layout, TensorSpec, gathered_bytes, in_payload
 from hvd_dgc.native.abi import Route, Row
 from hvd_dgc.plan import Plan
@@ -27,9 +27,9 @@ class SplitPlan(Plan):
     collective = "split"
 
     def __init__(
-        self, rule: Rule, tensors: Sequence[TensorSpec], sparsity: float, workers: int, rank: int
+        self, rule: Rule, tensors: Sequence[TensorSpec], sparsity: float, seat: Seat
     ) -> None:
-        super().__init__(rule, tensors, sparsity, workers)
+        super().__init__(rule, tensors, sparsity, seat)
         # A dense tensor's trust ratio needs all of it in one row.
         cuttable = {
             row for row in self._rows if row.route is Route.ROUNDED and (row.k or not rule.adaptive)
@@ -61,9 +61,9 @@ class SplitPlan(Plan):
             for row in rows
         ]
         self.layouts = (
-            self._layout(outgoing, self._preamble + workers * block, summed),
-            self._relay(in_payload(selected[rank], 0)[0], block),
-            self._relay(selected_again[rank][0], result_bytes),
+            self._layout(outgoing, self._preamble + seat.workers * block, summed),
+            self._relay(in_payload(selected[seat.worker], 0)[0], block),
+            self._relay(selected_again[seat.worker][0], result_bytes),
             self._layout(results, result_bytes, summed),
         )
 
@@ -83,19 +83,18 @@ class SplitPlan(Plan):
         each = blocks.head.payload_bytes + second.head.payload_bytes
         return (self.workers - 1) * (each + 2 * first.summed_bytes / self.workers)
 
-    def run(self, kernels: Kernels, communicator: Communicator, channel: str) -> None:
-        select, add, select_again, update = self.layouts
+    def exchange(
+        self, message: Message, kernels: Kernels, communicator: Communicator, channel: str
+    ) -> Message:
+        _, add, select_again, _ = self.layouts
         preamble = self._preamble // WORD
-        message = kernels.compress(select)
         blocks = communicator.alltoall(message.payload[preamble:], channel)
         sums = self._start_sums(message, communicator, channel)
         kernels.apply(add, message._replace(payload=blocks()))
         result = kernels.join(
             message.payload[:preamble], kernels.compress(select_again).payload[preamble:]
         )
-        kernels.apply(
-            update, Message(communicator.allgather(result, f"{channel}.results")(), *sums())
-        )
+        return Message(communicator.allgather(result, f"{channel}.results")(), *sums())
 
     def _first_k(self, row: Row) -> int:
         second = SECOND_SELECTION * row.k

@@ -32,7 +32,7 @@ class Resize(Enum):
 
     def __init__(self, keeps_mean: bool, by_worker: bool) -> None:
         self.keeps_mean = keeps_mean
-        self.by_worker = by_worker  # on two levels, a host's ranks hold the same
+        self.by_worker = by_worker  # on two levels, a host has one such array
 
 
 def resize_of(slot_name: str) -> Resize:

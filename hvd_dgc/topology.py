@@ -7,6 +7,7 @@ from types import ModuleType
 from typing import Any
 
 from hvd_dgc.engine import say_once
+from hvd_dgc.exchange import Seat
 
 _DYNAMIC_SETS = "HOROVOD_DYNAMIC_PROCESS_SETS"
 
@@ -16,7 +17,7 @@ class Hosts:
 
     def __init__(self, hvd: ModuleType) -> None:
         self._hvd = hvd
-        self.index, self.count = hvd.cross_rank(), hvd.cross_size()
+        self.seat = Seat(hvd.cross_rank(), hvd.cross_size(), hvd.local_rank(), hvd.local_size())
 
     @classmethod
     def find(cls, hvd: ModuleType, process_set: Any, hierarchical: bool | str) -> "Hosts | None":
@@ -35,19 +36,17 @@ class Hosts:
 
     def own(self) -> Any:
         """The process set of this rank's host."""
-        return self._sets[self.index]
+        return self._sets[self.seat.worker]
 
-    def leaders(self) -> Any:
-        """The process set of the first rank of each host."""
-        return self._sets[-1]
+    def across(self) -> Any:
+        """The process set of the ranks that have this one's shard."""
+        return self._sets[self.seat.workers + self.seat.shard]
 
     @cached_property
     def _sets(self) -> list[Any]:
-        host_of = self._hvd.allgather_object(self.index, name="dgc_hosts")
-        hosts = [
-            [rank for rank, h in enumerate(host_of) if h == host] for host in range(self.count)
-        ]
-        return [self._process_set(ranks) for ranks in (*hosts, [ranks[0] for ranks in hosts])]
+        host_of = self._hvd.allgather_object(self.seat.worker, name="dgc_hosts")
+        hosts = [[r for r, h in enumerate(host_of) if h == host] for host in sorted(set(host_of))]
+        return [self._process_set(list(ranks)) for ranks in (*hosts, *zip(*hosts, strict=True))]
 
     def _process_set(self, ranks: list[int]) -> Any:
         """Horovod refuses a second set of the same ranks, so take the first if there is one."""

@@ -9,6 +9,7 @@ import torch
 
 from hvd_dgc._torch.communicator import TorchCommunicator
 from hvd_dgc.courier import Courier
+from hvd_dgc.exchange import Seat, TwoLevel
 
 TIMEOUT = 30
 
@@ -16,28 +17,25 @@ TIMEOUT = 30
 class Meeting:
     """Matches the ranks' contributions by name and turn, as Horovod does."""
 
-    def __init__(self, size):
-        self.size = size
+    def __init__(self):
         self.changed = threading.Condition()
         self.rounds = defaultdict(dict)
         self.failed = False
 
-    def join(self, key, rank, contribution):
+    def join(self, key, rank, size, contribution):
         with self.changed:
             contributions = self.rounds[key]
             contributions[rank] = contribution
-            if len(contributions) == self.size:
+            if len(contributions) == size:
                 del self.rounds[key]
                 self.changed.notify_all()
 
         def wait():
             with self.changed:
-                self.changed.wait_for(
-                    lambda: len(contributions) == self.size or self.failed, TIMEOUT
-                )
-            if len(contributions) < self.size:
+                self.changed.wait_for(lambda: len(contributions) == size or self.failed, TIMEOUT)
+            if len(contributions) < size:
                 raise TimeoutError(f"rank {rank} waited in vain for {key}")
-            return [contributions[rank] for rank in range(self.size)]
+            return [contributions[rank] for rank in range(size)]
 
         return wait
 
@@ -45,8 +43,8 @@ class Meeting:
 class ThreadCommunicator(TorchCommunicator):
     rank = size = None
 
-    def __init__(self, meeting, rank):
-        self.meeting, self.rank, self.size = meeting, rank, meeting.size
+    def __init__(self, meeting, rank, size, group=None):
+        self.meeting, self.rank, self.size, self.group = meeting, rank, size, group
         self.turns = defaultdict(int)
         self.bytes_received = 0
 
@@ -56,7 +54,9 @@ class ThreadCommunicator(TorchCommunicator):
 
     def share(self, name, contribution):
         self.turns[name] += 1
-        return self.meeting.join((name, self.turns[name]), self.rank, contribution)
+        return self.meeting.join(
+            (self.group, name, self.turns[name]), self.rank, self.size, contribution
+        )
 
     def broadcast_state(self, state, root_rank):
         states = self.share("state", copy.deepcopy(state))()
@@ -112,13 +112,23 @@ def courier_over(communicator):
     return Courier(ThreadHorovod(communicator), torch.from_numpy)
 
 
+def two_levels_over(communicator, shards):
+    """Makes a host of each `shards` ranks in a row."""
+    (host, shard), hosts = divmod(communicator.rank, shards), communicator.size // shards
+    return TwoLevel(
+        ThreadCommunicator(communicator.meeting, shard, shards, f"host {host}"),
+        ThreadCommunicator(communicator.meeting, host, hosts, f"shard {shard}"),
+        Seat(host, hosts, shard, shards),
+    )
+
+
 def on_ranks(size, function):
     """Calls `function(communicator)` on each rank and returns the results in rank order."""
-    meeting = Meeting(size)
+    meeting = Meeting()
 
     def run(rank):
         try:
-            return function(ThreadCommunicator(meeting, rank))
+            return function(ThreadCommunicator(meeting, rank, size))
         except BaseException:
             with meeting.changed:
                 meeting.failed = True

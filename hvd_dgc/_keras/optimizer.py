@@ -16,10 +16,12 @@ from hvd_dgc._keras.op import kernel_op
 from hvd_dgc._keras.patches import OutsideXla
 from hvd_dgc._keras.state import VERSION_KEY, State, raw
 from hvd_dgc.engine import AUDIT_PERIOD, Engine
+from hvd_dgc.exchange import Seat
 from hvd_dgc.layout import TensorSpec
 from hvd_dgc.native.abi import Column, DType, Note, Settings
 from hvd_dgc.options import Options
 from hvd_dgc.plan import Plan
+from hvd_dgc.sharding import deal
 
 _VARIANTS = list(product((False, True), repeat=2))  # (decays, excluded)
 
@@ -28,11 +30,11 @@ def name_of(variable: Any) -> str:
     return str(getattr(variable, "path", None) or variable.name.removesuffix(":0"))
 
 
-def spec_of(variable: Any, *, settings: int = 0, note: int = 1) -> TensorSpec:
+def spec_of(variable: Any, *, settings: int = 0, note: int = 1, shard: int = 0) -> TensorSpec:
     dtype = keras.backend.standardize_dtype(variable.dtype)
     if dtype not in DType.__members__:
         raise TypeError(f"{name_of(variable)} is {dtype}, for which there are no kernels")
-    return TensorSpec(name_of(variable), tuple(variable.shape), DType[dtype], settings, note)
+    return TensorSpec(name_of(variable), tuple(variable.shape), DType[dtype], settings, note, shard)
 
 
 def require_keras3(optimizer: Any) -> None:
@@ -67,7 +69,7 @@ class Fused(OutsideXla, keras.optimizers.Optimizer):
     _method: Method
     _options: Options | None = None
     _rank, _gain = 0, 1.0
-    _place = (0, 1)  # this worker's number, and the number of workers
+    _seat = Seat()
 
     def build(self, variables: Sequence[Any]) -> None:
         if self.built:
@@ -134,6 +136,11 @@ class Fused(OutsideXla, keras.optimizers.Optimizer):
                     rescale(variable, factors[index + 1])
         ledger[:, Note.UNIT].assign(ledger[:, Note.UNIT] * factors)
 
+    def shards(self) -> list[int]:
+        """For each variable, which of this host's ranks sends it."""
+        sizes = (variable.shape.num_elements() for variable in self._trainable_variables)
+        return deal(sizes, self._seat.shards)
+
     def _excluded(self, variables: Sequence[Any]) -> Sequence[bool]:
         """Which variables get no trust ratio."""
         return [False] * len(variables)
@@ -143,23 +150,20 @@ class Fused(OutsideXla, keras.optimizers.Optimizer):
         known = self._trainable_variables
         indices = tuple(map(self._get_variable_index, known if variables is None else variables))
         if indices not in self._engines:
+            shards = self.shards()
             parameters = [
-                (self._spec(i), known[i]) for i in indices if known[i].shape.num_elements()
+                (self._spec(i, shards[i]), known[i])
+                for i in indices
+                if known[i].shape.num_elements()
             ]
-            engine = Engine(
-                self._method.rule(self),
-                parameters,
-                self._options,
-                workers=self._place[1],
-                rank=self._place[0],
-            )
-            self._engines[indices] = engine
+            rule = self._method.rule(self)
+            self._engines[indices] = Engine(rule, parameters, self._options, self._seat)
         return self._engines[indices]  # type: ignore[no-any-return]
 
-    def _spec(self, index: int) -> TensorSpec:
+    def _spec(self, index: int, shard: int) -> TensorSpec:
         variable = self._trainable_variables[index]
         variant = _VARIANTS.index((self._use_weight_decay(variable), self._flags[index]))
-        return spec_of(variable, settings=variant, note=index + 1)
+        return spec_of(variable, settings=variant, note=index + 1, shard=shard)
 
     # Keras calls these three in this order. The last one does the work of all.
 

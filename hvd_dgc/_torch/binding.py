@@ -12,8 +12,10 @@ from hvd_dgc._torch.methods import Method
 from hvd_dgc._torch.names import named_parameters_of, parameters_of
 from hvd_dgc._torch.tensors import laid_out_like, spec_of, state_dtype
 from hvd_dgc.engine import Engine
+from hvd_dgc.exchange import Seat
 from hvd_dgc.native.abi import Note, Settings
 from hvd_dgc.options import Options
+from hvd_dgc.sharding import deal
 from hvd_dgc.state import MASTER, Slot
 
 # These two belong to the whole model. They sit in the first parameter's state, where torch and
@@ -34,12 +36,13 @@ class Binding:
         method: Method,
         names: Mapping[Tensor, str],
         options: Options | None,
-        place: tuple[int, int],
+        seat: Seat,
     ) -> None:
         self._method = method
         self._groups = optimizer.param_groups
         variants: dict[tuple[int, bool], int] = {}
         named = enumerate(named_parameters_of(optimizer, names), start=1)
+        shards = shards_of(optimizer, seat)
         parameters = []
         for g, group in enumerate(self._groups):
             method.check(group)
@@ -47,12 +50,12 @@ class Binding:
                 note, (name, parameter) = next(named)
                 if parameter.requires_grad and parameter.numel():
                     settings = variants.setdefault((g, excluded), len(variants))
-                    spec = spec_of(name, parameter, settings=settings, note=note)
+                    spec = spec_of(
+                        name, parameter, settings=settings, note=note, shard=shards[note - 1]
+                    )
                     parameters.append((spec, parameter))
         self._variants = list(variants)
-        self.engine = Engine(
-            method.rule(self._groups), parameters, options, workers=place[1], rank=place[0]
-        )
+        self.engine = Engine(method.rule(self._groups), parameters, options, seat)
         self.weights = [parameter for _, parameter in parameters]
         # While their memory is held, no new weights can appear at the same addresses.
         self._memory = [weight.untyped_storage() for weight in self.weights]
@@ -62,10 +65,10 @@ class Binding:
         ]
         self.ledger, self._step = _settle_model(optimizer, self.weights)
         self._kernels: Kernels | None = None
-        self._signature = self._sign(optimizer, place)
+        self._signature = self._sign(optimizer, seat)
 
-    def is_current(self, optimizer: Optimizer, place: tuple[int, int]) -> bool:
-        return self._sign(optimizer, place) == self._signature
+    def is_current(self, optimizer: Optimizer, seat: Seat) -> bool:
+        return self._sign(optimizer, seat) == self._signature
 
     @property
     def step(self) -> int:
@@ -91,9 +94,9 @@ class Binding:
     def settings(self) -> list[Settings]:
         return [self._method.settings(self._groups[g], excluded) for g, excluded in self._variants]
 
-    def _sign(self, optimizer: Optimizer, place: tuple[int, int]) -> object:
+    def _sign(self, optimizer: Optimizer, seat: Seat) -> object:
         return (
-            place,
+            seat,
             id(optimizer.param_groups),
             self._method.rule(optimizer.param_groups),
             [
@@ -107,6 +110,10 @@ class Binding:
                 if isinstance(array, Tensor)
             ],
         )
+
+
+def shards_of(optimizer: Optimizer, seat: Seat) -> list[int]:
+    return deal(map(Tensor.numel, parameters_of(optimizer)), seat.shards)
 
 
 def _settle(state: dict[str, Any], slot: Slot, weight: Tensor) -> Tensor:

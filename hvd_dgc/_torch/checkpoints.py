@@ -11,9 +11,11 @@ from torch.optim import Optimizer
 
 from hvd_dgc import checkpoint
 from hvd_dgc._torch import state_dicts
+from hvd_dgc._torch.binding import shards_of
 from hvd_dgc.checkpoint import Place, Snapshot
 from hvd_dgc.courier import Courier
 from hvd_dgc.errors import CheckpointError
+from hvd_dgc.exchange import Seat
 from hvd_dgc.state import THIS_PROCESS, Resize, resize_of
 from hvd_dgc.sync.cadence import check_fit
 
@@ -31,7 +33,7 @@ def save(path: Path, model: nn.Module | None, optimizer: Optimizer, courier: Cou
         state["optimizer"] = optimizer.state_dict()
         if hasattr(optimizer, "window_state"):
             state["window"] = optimizer.window_state(with_gradients=any(accumulating))
-        snapshot.structure = _encode(state, snapshot, ())
+        snapshot.structure = _encode(state, snapshot, (), shards_of(optimizer, _seat(optimizer)))
         return snapshot
 
     place = _place(optimizer, model, courier)
@@ -78,8 +80,12 @@ def _place(optimizer: Optimizer, model: nn.Module | None, courier: Courier) -> P
     if cadence := getattr(optimizer, "cadence", None):
         place: Place = cadence.place
         return place._replace(worker=None) if model is None else place
-    two_level = getattr(optimizer, "two_level", None)
-    return Place(two_level.rank if two_level else courier.rank)
+    seat = _seat(optimizer)
+    return Place(seat.worker if seat.shards > 1 else courier.rank)
+
+
+def _seat(optimizer: Optimizer) -> Seat:
+    return getattr(optimizer, "seat", Seat())
 
 
 def _check_shapes(saved: dict[str, Any], current: dict[str, Any]) -> None:
@@ -93,7 +99,7 @@ def _check_shapes(saved: dict[str, Any], current: dict[str, Any]) -> None:
             raise ValueError(f"{name} is {theirs} in the file, but {ours} in the model")
 
 
-def _encode(value: Any, snapshot: Snapshot, path: tuple[Any, ...]) -> Any:
+def _encode(value: Any, snapshot: Snapshot, path: tuple[Any, ...], shards: list[int]) -> Any:
     """JSON that keeps tuples and integer keys. Tensors go to the snapshot's arrays."""
     if isinstance(value, Tensor):
         name, tensor = "/".join(map(str, path)), value.detach().to_dense().cpu()
@@ -104,13 +110,18 @@ def _encode(value: Any, snapshot: Snapshot, path: tuple[Any, ...]) -> Any:
             snapshot.resize[name] = Resize.MEAN_BY_RANK
         elif path[:3] == ("optimizer", state_dicts.KEY, "local"):
             snapshot.resize[name] = resize_of(path[-1])
+            snapshot.shards[name] = shards[path[3]]
         return {"tensor": name, "bfloat16": tensor.dtype is torch.bfloat16}
     if isinstance(value, dict):
-        items = [[key, _encode(item, snapshot, (*path, key))] for key, item in value.items()]
+        items = [
+            [key, _encode(item, snapshot, (*path, key), shards)] for key, item in value.items()
+        ]
         # A module's state dict carries the versions of its layers' formats.
         return {"dict": items, "metadata": getattr(value, "_metadata", None)}
     if isinstance(value, list | tuple):
-        items = [_encode(item, snapshot, (*path, index)) for index, item in enumerate(value)]
+        items = [
+            _encode(item, snapshot, (*path, index), shards) for index, item in enumerate(value)
+        ]
         return {"tuple": items} if isinstance(value, tuple) else items
     if isinstance(value, str | int | float | np.generic | None):
         return value.item() if isinstance(value, np.generic) else value

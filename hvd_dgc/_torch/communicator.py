@@ -1,6 +1,7 @@
 """What the torch optimizer needs of a transport, and the count of what it hands over."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -46,9 +47,9 @@ class TorchCommunicator(ABC):
         wait = self._allreduce(wide, name, mean)
         return lambda: array.copy_(wait())
 
-    def from_first(self, array: Tensor, copies: int, name: str) -> Tensor:
-        """The first rank's array, which is `copies` times as long as this rank's."""
-        return self._allgather(array[:0] if self.rank else array, name)()  # type: ignore[no-any-return]
+    def join_shards(self, array: Tensor, lengths: Sequence[int], name: str) -> Pending:
+        """An allgather in which each rank's array has its own length."""
+        return self._allgather(array, name)
 
     def allgather_bytes(self, data: bytes, name: str, device: torch.device) -> bytes:
         """Joins the ranks' bytes, which may differ in length."""
@@ -65,18 +66,25 @@ class TorchCommunicator(ABC):
         length = torch.tensor([array.nbytes]).view(array.dtype)
         if not torch.equal(lengths := self._allgather(length, name)(), length.repeat(self.size)):
             return lambda: lengths
-        if name not in self._gathered or self._gathered[name].shape != (self.size, len(array)):
-            self._gathered[name] = array.new_empty(self.size, len(array))
-        parts = self._gathered[name]
-        parts[self.rank] = array
+        if name not in self._gathered or len(self._gathered[name]) != self.size * len(array):
+            self._gathered[name] = array.new_empty(self.size * len(array))
+        return self._fill_by_broadcasts(self._gathered[name], [len(array)] * self.size, array, name)
+
+    def _fill_by_broadcasts(
+        self, joined: Tensor, lengths: Sequence[int], own: Tensor, name: str
+    ) -> Pending:
+        parts = torch.split(joined, list(lengths))
+        parts[self.rank].copy_(own)
         waits = [
-            self._broadcast(part, rank, f"{name}.{rank}.part") for rank, part in enumerate(parts)
+            self._broadcast(part, rank, f"{name}.{rank}.part")
+            for rank, part in enumerate(parts)
+            if len(part)
         ]
 
         def wait() -> Tensor:
             for finished in waits:
                 finished()
-            return parts.flatten()
+            return joined
 
         return wait
 

@@ -20,7 +20,7 @@ from hvd_dgc._torch.tensors import dense_gradient, laid_out_like
 from hvd_dgc._torch.window import Window
 from hvd_dgc.engine import AUDIT_PERIOD, Stats
 from hvd_dgc.errors import ExchangeError, MalformedPayloadError
-from hvd_dgc.exchange import TwoLevel
+from hvd_dgc.exchange import Communicator, Seat, TwoLevel, seat_in
 from hvd_dgc.options import Options
 from hvd_dgc.roles import OnlyWorkers
 
@@ -46,8 +46,7 @@ class Compressing(OnlyWorkers, FusedOptimizer):
         self._method, self._binding = method, None
         self._options = options
         self._communicator = communicator
-        self.two_level = two_level
-        self._workers = two_level or communicator
+        self._workers: Communicator = two_level or communicator
         self._names = checked_names(self, named_parameters, options.exclude)
         self._window = Window(self._bind, communicator, two_level.host if two_level else None, sums)
         self._saw_scaler = False
@@ -139,8 +138,8 @@ class Compressing(OnlyWorkers, FusedOptimizer):
         return self._communicator.rank
 
     @property
-    def _place(self) -> tuple[int, int]:
-        return self._workers.rank, self._workers.size
+    def seat(self) -> Seat:
+        return seat_in(self._workers)
 
     def _bind(self) -> Binding:
         binding = super()._bind()
@@ -181,7 +180,7 @@ class Compressing(OnlyWorkers, FusedOptimizer):
         self._steps_since_start += 1
         plan = kernels.plan
         sent, self._communicator.bytes_sent = self._communicator.bytes_sent, 0
-        self._stats = Stats.of(step + 1, plan, sent, two_level=self.two_level is not None)
+        self._stats = Stats.of(step + 1, plan, sent)
 
 
 class DGCOptimizer(Compressing):

@@ -9,7 +9,7 @@ from hvd_dgc import rules
 from hvd_dgc._torch.kernels import Kernels
 from hvd_dgc._torch.tensors import spec_of, state_dtype
 from hvd_dgc.engine import classify
-from hvd_dgc.exchange import Message
+from hvd_dgc.exchange import Message, Seat
 from hvd_dgc.native.abi import Note
 from hvd_dgc.options import Options
 from hvd_dgc.plan import GatherPlan
@@ -39,7 +39,7 @@ class NamedTensor:
         if (tensor.shape, tensor.dtype, tensor.device) != self._signature:
             raise ValueError(f"The name {self._spec.name!r} has a residual for {self._signature}.")
         sparsity = self._schedule.sparsity(self._step)
-        plan = GatherPlan(rules.PLAIN, [self._spec], sparsity, workers)
+        plan = GatherPlan(rules.PLAIN, [self._spec], sparsity, Seat(workers=workers))
         context = Context(plan, self._step, self._ledger, tensor.shape, tensor.dtype)
         gradient = tensor.detach().to_dense().to(state_dtype(tensor)).contiguous()
         kernels = Kernels(plan, [gradient], [self._state], self._ledger)  # never reads the weights

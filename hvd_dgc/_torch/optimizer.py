@@ -14,6 +14,7 @@ from hvd_dgc._torch.methods import Method
 from hvd_dgc._torch.names import named_parameters_of
 from hvd_dgc._torch.state_dicts import StateDict
 from hvd_dgc._torch.tensors import spec_of
+from hvd_dgc.exchange import Seat
 from hvd_dgc.options import Options
 from hvd_dgc.state import MASTER, RESIDUAL, Scope
 
@@ -84,15 +85,14 @@ class FusedOptimizer(Optimizer):
         return 0
 
     @property
-    def _place(self) -> tuple[int, int]:
-        """This worker's number, and the number of workers."""
-        return 0, 1
+    def seat(self) -> Seat:
+        return Seat()
 
     def _bind(self) -> Binding:
-        place = self._place
-        if self._binding is None or not self._binding.is_current(self, place):
+        seat = self.seat
+        if self._binding is None or not self._binding.is_current(self, seat):
             self._binding = None  # frees its buffers before the next are made
-            self._binding = Binding(self, self._method, self._names, self._options, place)
+            self._binding = Binding(self, self._method, self._names, self._options, seat)
         return self._binding
 
     @torch.compiler.disable

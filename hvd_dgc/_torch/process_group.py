@@ -1,6 +1,7 @@
 """torch.distributed as the transport."""
 
 import json
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -30,10 +31,9 @@ class ProcessGroupCommunicator(TorchCommunicator):
     def size(self) -> int:
         return dist.get_world_size(self._group)
 
-    def from_first(self, array: Tensor, copies: int, name: str) -> Tensor:
-        result = array.new_empty(copies * len(array)) if self.rank else array
-        dist.broadcast(result, group=self._group, group_src=0)
-        return result
+    def join_shards(self, array: Tensor, lengths: Sequence[int], name: str) -> Pending:
+        joined = array.new_empty(sum(lengths))
+        return self._fill_by_broadcasts(joined, lengths, array, name)
 
     def allgather_bytes(self, data: bytes, name: str, device: torch.device) -> bytes:
         parts = [b""] * self.size

@@ -9,7 +9,9 @@ from hvd_dgc.native.abi import DType
 _DTYPES = {getattr(torch, dtype.name): dtype for dtype in DType}
 
 
-def spec_of(name: str, tensor: Tensor, *, settings: int = 0, note: int = 1) -> TensorSpec:
+def spec_of(
+    name: str, tensor: Tensor, *, settings: int = 0, note: int = 1, shard: int = 0
+) -> TensorSpec:
     if tensor.dtype not in _DTYPES:
         raise TypeError(
             f"{name} is {tensor.dtype}; the kernels take {', '.join(DType.__members__)}"
@@ -17,7 +19,7 @@ def spec_of(name: str, tensor: Tensor, *, settings: int = 0, note: int = 1) -> T
     if tensor.layout is not torch.strided or not in_memory_order(tensor).is_contiguous():
         raise ValueError(f"{name} does not fill one block of memory; call .contiguous() on it")
     shape = tuple(in_memory_order(tensor).shape)
-    return TensorSpec(name, shape, _DTYPES[tensor.dtype], settings, note)
+    return TensorSpec(name, shape, _DTYPES[tensor.dtype], settings, note, shard)
 
 
 def state_dtype(tensor: Tensor) -> torch.dtype:

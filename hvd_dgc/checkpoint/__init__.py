@@ -29,6 +29,7 @@ class Snapshot:
     structure: Any = None
     arrays: Arrays = field(default_factory=dict)
     resize: dict[str, Resize] = field(default_factory=dict)  # by default, Resize.COPY_BY_RANK
+    shards: dict[str, int] = field(default_factory=dict)  # which of a host's ranks has the array
     server_structure: Any = None  # in a loaded one, what this rank saved as a server
 
 
@@ -60,6 +61,7 @@ def save(
                 "shape": array.shape,
                 "resize": snapshot.resize.get(name, Resize.COPY_BY_RANK).name,
                 "server": place.server,
+                "shard": snapshot.shards.get(name, 0),
             }
             for name, array in snapshot.arrays.items()
         ]
@@ -83,10 +85,11 @@ def save(
     entries = [entry for rank in (first, *servers) for entry in outlines[rank][1]]
     digests = courier.gather([_digest(buffer.data) for buffer in buffers.values()])
     for index, entry in enumerate(entries):
+        shard = entry.pop("shard")
         if entry["server"] is not None:
             entry["ranks"] = [servers[entry["server"]]]
         elif len({digests[rank][index] for rank in workers}) > 1:
-            entry["ranks"] = [ranks[0] for ranks in _holders(Resize[entry["resize"]], workers)]
+            entry["ranks"] = [ranks[shard] for ranks in _holders(Resize[entry["resize"]], workers)]
         else:
             entry["ranks"] = [first]
     manifest = {
@@ -184,7 +187,7 @@ def _check_servers(manifest: dict[str, Any], servers: int) -> None:
 
 
 def _holders(resize: Resize, workers: Mapping[int, int]) -> list[list[int]]:
-    """The ranks, in groups that hold the same array."""
+    """The ranks, in groups that share one array."""
     groups: dict[int, list[int]] = {}
     for rank, worker in workers.items():
         groups.setdefault(worker if resize.by_worker else rank, []).append(rank)

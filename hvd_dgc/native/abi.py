@@ -30,6 +30,7 @@ class Route(IntEnum):
     EXACT = 1
     ROUNDED = 2
     SUMMED = 3
+    WATCHED = 4
 
 
 class Column(IntEnum):
@@ -75,6 +76,7 @@ class Row(NamedTuple):
     note: int = 0
     sketch: int = 0
     sender: int = -1
+    shard: int = 0
     values_at: int = 0
     ladder_at: int = 0
     starts_at: int = 0
@@ -90,6 +92,8 @@ class Head(NamedTuple):
     adaptive: int = False
     settings: int = 0
     sketches: int = 0
+    shard: int = 0
+    shards: int = 1
     payload_bytes: int = 0
     sum32_size: int = 0
     sum64_size: int = 0

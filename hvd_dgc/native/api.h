@@ -23,6 +23,7 @@ enum dgc_route {
   DGC_EXACT,    /* in the payload, in full precision */
   DGC_ROUNDED,  /* in the payload, one byte each */
   DGC_SUMMED,   /* in the allreduce buffer, with zeros for values not selected */
+  DGC_WATCHED,  /* another rank of the host sends them, and keeps their momentum and residual */
 };
 
 /* The arrays of one tensor. The last four are float32, or float64 for float64 weights.
@@ -58,11 +59,13 @@ typedef struct {
   int64_t note;     /* index into dgc_call.ledger */
   int64_t sketch;   /* the sketch that it adds to; 0 is the shared one */
   int64_t sender;   /* the one rank whose payload holds it, or -1 for all */
-  /* Byte offsets into the payload. For DGC_SUMMED, values_at is into the allreduce buffer. */
+  int64_t shard;    /* the part of the received payloads that holds it */
+  /* Byte offsets into that part. For DGC_SUMMED, values_at is into the allreduce buffer. */
   int64_t values_at, ladder_at, starts_at, indices_at;
 } dgc_row;
 
-/* The head of a layout. Its rows follow it in memory. */
+/* The head of a layout. Its rows follow it in memory, and then the `shards + 1` byte offsets
+ * that cut one worker's payload into shards. */
 typedef struct {
   int64_t rows, tensors;
   int64_t workers; /* the number of payloads that apply must get, or 0 for any */
@@ -73,6 +76,8 @@ typedef struct {
   int64_t adaptive; /* some settings may ask for a trust ratio */
   int64_t settings; /* length of dgc_call.settings */
   int64_t sketches;
+  int64_t shard;  /* the one that compress writes; only the first has room for the sketches */
+  int64_t shards; /* apply reads all workers' first shards, then their second ones, and so on */
   int64_t payload_bytes;
   int64_t sum32_size, sum64_size;
   int64_t fingerprint;

@@ -138,11 +138,6 @@ struct Step {
   DGC_INLINE S deviation(const Element<S>& x) const { return std::sqrt(x.s) * unbias2 + epsilon; }
 };
 
-// Whether a sparse step has to read the weights at all.
-DGC_INLINE bool reads_weights(const dgc_settings& settings) {
-  return settings.decay || settings.shrink || settings.trust;
-}
-
 // The last line of a sparse step: plain SGD on the ranks' mean.
 template <class S>
 DGC_INLINE S descend(S weight, S sum, S ranks, S rate) {

@@ -6,10 +6,6 @@
 
 namespace dgc {
 
-DGC_INLINE const dgc_row* rows_of(const dgc_layout* layout) {
-  return reinterpret_cast<const dgc_row*>(layout + 1);
-}
-
 template <class T>
 struct Tensor {
   using S = State<T>;
@@ -38,6 +34,13 @@ struct Tensor {
     find(master, DGC_MASTER);
     find(momentum, DGC_MOMENTUM);
     find(variance, DGC_VARIANCE);
+    // The variance goes on, so that any rank's copy can serve a rank that has none.
+    if (row.route == DGC_WATCHED) momentum = residual = nullptr;
+  }
+
+  // Whether a sparse step has to read the weights at all.
+  DGC_INLINE bool reads_weights() const {
+    return settings.shrink || settings.trust || (settings.decay && (residual || variance));
   }
 
   DGC_INLINE bool skipped() const { return row.route == DGC_AVERAGED && !gradient; }
@@ -81,6 +84,7 @@ DGC_INLINE Step<State<T>, adam> step_of(const Tensor<T>& tensor, double scale, d
 // Where a tensor's values go. Those to be rounded wait in the residual for their ladder.
 template <class T>
 DGC_INLINE State<T>* destination(const dgc_call& call, const Tensor<T>& tensor) {
+  if (tensor.row.route == DGC_WATCHED) return nullptr;
   if (tensor.row.route == DGC_ROUNDED) return tensor.residual;
   if (tensor.row.route == DGC_SUMMED) return sums_of<State<T>>(call, tensor.row);
   return Payload(call).at<State<T>>(tensor.row.values_at);

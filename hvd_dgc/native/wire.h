@@ -45,12 +45,26 @@ struct Ladder {
   DGC_INLINE S remainder(S x, uint8_t code) const { return is_finite(x) ? x - decode(code) : 0; }
 };
 
-// One rank's payload.
+DGC_INLINE const dgc_row* rows_of(const dgc_layout* layout) {
+  return reinterpret_cast<const dgc_row*>(layout + 1);
+}
+
+DGC_INLINE const int64_t* shard_bounds(const dgc_layout* layout) {
+  return reinterpret_cast<const int64_t*>(rows_of(layout) + layout->rows);
+}
+
+// One shard of one worker's payload.
 struct Payload {
   char* bytes;
 
-  DGC_INLINE explicit Payload(const dgc_call& call, int64_t rank = 0)
-      : bytes(static_cast<char*>(call.payload) + rank * call.layout->payload_bytes) {}
+  // The one that this rank writes.
+  DGC_INLINE explicit Payload(const dgc_call& call) : bytes(static_cast<char*>(call.payload)) {}
+
+  // One that it has received.
+  DGC_INLINE Payload(const dgc_call& call, int64_t rank, int64_t shard) : Payload(call) {
+    const int64_t* bounds = shard_bounds(call.layout) + shard;
+    bytes += call.ranks * bounds[0] + rank * (bounds[1] - bounds[0]);
+  }
 
   template <class V>
   DGC_INLINE V* at(int64_t offset) const {
@@ -81,7 +95,9 @@ struct Payload {
 
 DGC_INLINE int64_t tiles_of(const dgc_row& row) { return ceil_div(row.size, DGC_TILE); }
 
-DGC_INLINE bool has_indices(const dgc_row& row) { return row.k && row.route != DGC_SUMMED; }
+DGC_INLINE bool selects(const dgc_row& row) { return row.k && row.route != DGC_WATCHED; }
+
+DGC_INLINE bool has_indices(const dgc_row& row) { return selects(row) && row.route != DGC_SUMMED; }
 
 // The ranks whose payloads hold a row are those from the first up to the end.
 DGC_INLINE int64_t first_sender(const dgc_row& row) { return most<int64_t>(row.sender, 0); }
@@ -102,8 +118,8 @@ DGC_INLINE int check_headers(const dgc_call& call) {
   if (call.layout->workers && call.layout->workers != call.ranks) return DGC_PLANS_DIFFER;
   int status = DGC_OK;
   unsigned long long checksum = 0;
-  for (int64_t rank = 0; rank < call.ranks; ++rank) {
-    const Header& header = Payload(call, rank).header();
+  for (int64_t i = 0; i < call.ranks * call.layout->shards; ++i) {
+    const Header& header = Payload(call, i % call.ranks, i / call.ranks).header();
     if (header.fingerprint != call.layout->fingerprint) return DGC_PLANS_DIFFER;
     if (header.step != call.step) status = DGC_STEPS_DIFFER;
     if (!checksum) checksum = header.checksum;
@@ -134,7 +150,7 @@ struct Energies {
     for (int bucket = 0; bucket < DGC_BUCKETS; ++bucket) {
       double sum = 0;
       for (int64_t rank = 0; rank < call.ranks; ++rank) {
-        double x = widen(Payload(call, rank).sketch(sketch)[bucket]);
+        double x = widen(Payload(call, rank, 0).sketch(sketch)[bucket]);
         sum += x;
         local += x * x / call.ranks;
       }

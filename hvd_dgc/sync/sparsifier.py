@@ -9,7 +9,7 @@ import numpy as np
 from hvd_dgc import rules
 from hvd_dgc.calls import Calls
 from hvd_dgc.engine import classify, plan_for
-from hvd_dgc.exchange import Communicator, Message
+from hvd_dgc.exchange import Communicator, Message, Seat, seat_in
 from hvd_dgc.layout import TensorSpec
 from hvd_dgc.native.abi import Note
 from hvd_dgc.options import Options
@@ -32,23 +32,23 @@ class Sparsifier:
         self.residual = np.zeros((len(rows), 1), block.dtype)
         self._ledger = np.zeros((1 + len(self._specs), len(Note)))
         self._sent = np.zeros_like(self.residual)
-        self._stage: tuple[float, int, int] | None = None
+        self._stage: tuple[float, Seat] | None = None
 
     def exchange(
         self, change: Values, sparsity: float, communicator: Communicator
     ) -> tuple[Values, int]:
         """The mean of what all workers send of their changes, and the bytes that this one sent."""
-        calls = self._prepared(change, sparsity, communicator.size, communicator.rank)
+        calls = self._prepared(change, sparsity, seat_in(communicator))
         self._sent.fill(0)
         calls.plan.run(calls, communicator, "dgc_change")
         return self._sent, calls.plan.message_bytes
 
     def encode(self, change: Values, sparsity: float) -> Values:
-        calls = self._prepared(change, sparsity)
+        calls = self._prepared(change, sparsity, Seat())
         return calls.compress(calls.plan.layouts[0]).payload  # type: ignore[no-any-return]
 
     def decode(self, payload: Values, sparsity: float) -> Values:
-        calls = self._prepared(None, sparsity)
+        calls = self._prepared(None, sparsity, Seat())
         self._sent.fill(0)
         calls.apply(calls.plan.layouts[0], Message(payload, None, None))
         return self._sent
@@ -59,16 +59,14 @@ class Sparsifier:
         self.residual.fill(0)
         return held
 
-    def _prepared(
-        self, change: Values | None, sparsity: float, workers: int = 1, rank: int = 0
-    ) -> Calls:
-        if self._stage != (sparsity, workers, rank):
-            self._stage, rule = (sparsity, workers, rank), rules.WEIGHT_CHANGE
+    def _prepared(self, change: Values | None, sparsity: float, seat: Seat) -> Calls:
+        if self._stage != (sparsity, seat):
+            self._stage, rule = (sparsity, seat), rules.WEIGHT_CHANGE
             state = [
                 dict.fromkeys(slots_of(rule, spec), part)
                 for spec, part in zip(self._specs, self._parts(self.residual), strict=True)
             ]
-            plan = plan_for(rule, self._specs, self._options, sparsity, workers, rank)
+            plan = plan_for(rule, self._specs, self._options, sparsity, seat)
             self._calls = Calls(plan, self._parts(self._sent), state, self._ledger)
         parts = [None] * len(self._specs) if change is None else self._parts(change)
         self._calls.load(parts, rules.ADD_MEAN)

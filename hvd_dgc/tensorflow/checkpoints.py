@@ -67,12 +67,14 @@ def take(model: Any, optimizer: Any) -> Snapshot:
         store: dict[str, Any] = {}
         owner.save_own_variables(store)
         arrays |= {f"{part}/{key}": array for key, array in store.items()}
+    shards = inner.shards() if isinstance(inner := unwrapped(optimizer), Fused) else []
     for name, array in arrays.items():
         snapshot.arrays[name] = np.asarray(
             array, np.float32 if array.dtype.name == "bfloat16" else None
         )
         if name.startswith("optimizer/own."):
-            snapshot.resize[name] = resize_of(name.rpartition(".")[2])
+            _, index, slot = name.split(".")
+            snapshot.resize[name], snapshot.shards[name] = resize_of(slot), shards[int(index)]
         elif name.startswith("optimizer/accumulated_gradients."):
             snapshot.resize[name] = Resize.MEAN_BY_RANK
     return snapshot
@@ -126,4 +128,4 @@ def _place(optimizer: Any, model: Any) -> Place:
         place = inner.cadence.place
         return place._replace(worker=None) if model is None else place
     two_level = getattr(inner, "_two_level", None)
-    return Place(two_level.rank if two_level else hvd.rank())
+    return Place(two_level.seat.worker if two_level else hvd.rank())

@@ -61,9 +61,9 @@ class HorovodCommunicator:
         )
         return lambda: total
 
-    def from_first(self, array: tf.Tensor, copies: int, name: str) -> tf.Tensor:
-        """An allgather to which only one rank adds is a broadcast that needs no length."""
-        return self.allgather(array[:0] if self.rank else array, name)()
+    def join_shards(self, array: tf.Tensor, lengths: Sequence[int], name: str) -> Pending:
+        """Horovod's allgather finds the lengths itself, so one trace serves every stage."""
+        return self.allgather(array, name)
 
     def average(self, gradients: Sequence[Any]) -> list[Any]:
         """Horovod's usual step: one collective for each gradient, as soon as it is computed."""

@@ -50,7 +50,7 @@ class Compressed(Distributed, Fused):
             for row in plan.layouts[0].rows
         )
         sent = plan.message_bytes + averaged * plan.averaged if self._communicator.size > 1 else 0
-        return Stats.of(step, plan, sent, two_level=self._two_level is not None)
+        return Stats.of(step, plan, sent)
 
     def spread_warm_up(self, steps: int) -> None:
         """Sets `rampup_step` anew."""
@@ -106,7 +106,8 @@ class Compressed(Distributed, Fused):
             engine.step(plan, kernels, self._two_level or self._communicator)
 
         def dense_step() -> None:
-            run(plans[0], [plans[0].layouts[0].table], self._communicator.average(gradients))
+            tables = [layout.table for layout in plans[0].layouts]
+            run(plans[0], tables, self._communicator.average(gradients))
 
         def sparse_step() -> None:
             by_call = zip(*(plan.layouts for plan in sparse), strict=True)

@@ -8,7 +8,7 @@ import tensorflow as tf
 from hvd_dgc._keras.optimizer import Fused
 from hvd_dgc._keras.wrapper import Aggregation, Wrapper
 from hvd_dgc.engine import Engine
-from hvd_dgc.exchange import TwoLevel
+from hvd_dgc.exchange import TwoLevel, seat_in
 from hvd_dgc.roles import OnlyWorkers
 from hvd_dgc.tensorflow import broadcasting
 from hvd_dgc.tensorflow.communicator import HorovodCommunicator
@@ -27,9 +27,8 @@ class Distributed(OnlyWorkers, Wrapper):
         self._aggregation, self._gain = aggregation, aggregation.pass_gain
         if aggregation.op == hvd.Sum:
             self._gain *= communicator.size
-        workers = two_level or communicator
         self._rank = communicator.rank
-        self.__dict__["_place"] = (workers.rank, workers.size)  # Keras would wrap a tuple
+        self.__dict__["_seat"] = seat_in(two_level or communicator)  # Keras would wrap a tuple
 
     @tf.autograph.experimental.do_not_convert
     def apply(self, grads: Any, trainable_variables: Any = None) -> Any:

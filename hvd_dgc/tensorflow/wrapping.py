@@ -79,8 +79,8 @@ def DistributedOptimizer(
         transport = (dense_compression, factor, sparse_as_dense, device_dense, device_sparse)
         two_level = None
         if compresses and (hosts := Hosts.find(hvd, process_set, compression.hierarchical)):
-            host, leaders = (HorovodCommunicator(x, *transport) for x in (hosts.own, hosts.leaders))
-            two_level = TwoLevel(host, leaders, hosts.index, hosts.count)
+            host, across = (HorovodCommunicator(x, *transport) for x in (hosts.own, hosts.across))
+            two_level = TwoLevel(host, across, hosts.seat)
         wrapped.connect(
             HorovodCommunicator(lambda: process_set, *transport), two_level, aggregation
         )

@@ -35,7 +35,7 @@ def allreduce(
     communicator = HorovodCommunicator(lambda: process_set)
     scaled = tensor if prescale_factor == 1 else tensor * prescale_factor
     message, context = compression.named(tensor, name).prepare(scaled, communicator.size)
-    mean = context.mean_of(context.plan.exchange(message, communicator, f"dgc.named.{name}"))
+    mean = context.mean_of(context.plan.gather(message, communicator, f"dgc.named.{name}"))
     factor = postscale_factor * (communicator.size if op == hvd.Sum else 1)
     return mean if factor == 1 else mean.mul_(factor)
 

@@ -66,8 +66,8 @@ def DistributedOptimizer(
     factor = checks.predivide_factor(hvd, op, gradient_predivide_factor)
     two_level = None
     if hosts := Hosts.find(hvd, process_set, compression.hierarchical):
-        levels = HorovodCommunicator(hosts.own, factor), HorovodCommunicator(hosts.leaders)
-        two_level = TwoLevel(*levels, hosts.index, hosts.count)
+        levels = HorovodCommunicator(hosts.own, factor), HorovodCommunicator(hosts.across)
+        two_level = TwoLevel(*levels, hosts.seat)
     return DGCOptimizer(
         optimizer,
         compression,

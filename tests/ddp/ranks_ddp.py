@@ -15,7 +15,6 @@ from torch.nn.parallel import DistributedDataParallel
 
 from hvd_dgc import DGC, LARS, ExchangeError, ddp
 from hvd_dgc._torch import buckets
-from hvd_dgc.exchange import TwoLevel
 from tests.pytorch.helpers import (
     SGD,
     SMALL,
@@ -281,4 +280,4 @@ def test_two_levels(monkeypatch):
     monkeypatch.setitem(os.environ, "GROUP_RANK", str(RANK // 2))
     model, optimizer = registered(perceptron())
     torch.testing.assert_close(plain_loop(model, optimizer, RANK), in_threads(loop, size=2))
-    assert isinstance(optimizer.two_level, TwoLevel)
+    assert optimizer.seat == (RANK // 2, 2, RANK % 2, 2)

@@ -2,12 +2,13 @@
 
 import sys
 from importlib import import_module
+from types import SimpleNamespace
 
 import numpy as np
 
 from hvd_dgc import DGC, LAMB, LARS, engine
 
-framework, output, *flags = sys.argv[1:]
+framework, folder, *flags = sys.argv[1:]
 SHAPES = [(300, 300), (40, 10), (9,)]
 OPTIONS = {"rampup_begin_step": 2, "rampup_step": 4, "min_size": 100, "clip_norm": 256.0}
 dgc = DGC([0.75, 0.99], **OPTIONS)
@@ -66,6 +67,9 @@ def with_tensorflow():
         apply = tf.function(optimizer.apply) if name in ("sgd", "split") else optimizer.apply
         for step in range(8):
             apply(list(map(tf.constant, gradients(step))), weights)
+            if step == 5:  # changes nothing, unless it takes an array from the wrong rank
+                for transfer in (hvd.save_checkpoint, hvd.load_checkpoint):
+                    transfer(f"{folder}/checkpoint", SimpleNamespace(variables=weights), optimizer)
         yield name, [weight.numpy() for weight in weights], optimizer.stats()
 
 
@@ -73,7 +77,8 @@ hvd = import_module(f"hvd_dgc.{framework}")
 hvd.init()
 results = {}
 for name, weights, stats in with_torch() if framework == "torch" else with_tensorflow():
-    results[name] = np.concatenate([*(weight.ravel() for weight in weights), [stats.bytes_sent]])
+    results[name] = np.concatenate([weight.ravel() for weight in weights])
+    results[f"{name} bytes"] = stats.bytes_sent
     print(name, "used", stats.collective)
 assert {"torch", "tensorflow"} & set(sys.modules) == {framework}
-np.savez(f"{output}{hvd.rank()}", **results)
+np.savez(f"{folder}/{hvd.rank()}", **results)

@@ -7,7 +7,7 @@ from hvd_dgc import rules
 from hvd_dgc._torch.kernels import Kernels
 from hvd_dgc._torch.tensors import spec_of, state_dtype
 from hvd_dgc.engine import classify
-from hvd_dgc.exchange import Message
+from hvd_dgc.exchange import Message, Seat
 from hvd_dgc.native.abi import Head, Note
 from hvd_dgc.options import Options
 from hvd_dgc.plan import DensePlan, GatherPlan
@@ -56,7 +56,7 @@ class Cluster:
     def compress(self, gradients, settings, sparsity, **inputs):
         """Returns the message that every rank receives. Dense steps take the mean as gradients."""
         kind = GatherPlan if sparsity else DensePlan
-        self.plan = kind(self.rule, self.specs, sparsity, self.planned_for)
+        self.plan = kind(self.rule, self.specs, sparsity, Seat(0, self.planned_for))
         (self.layout,) = self.plan.layouts
         self.layout.table[Head._fields.index("workers")] = len(gradients)
         self.gradients = [

@@ -4,6 +4,7 @@ import torch
 
 from hvd_dgc import rules
 from hvd_dgc._torch.kernels import Kernels
+from hvd_dgc.exchange import Seat
 from hvd_dgc.native.abi import TILE, Note, Settings
 from hvd_dgc.plan import GatherPlan
 from hvd_dgc.split import SplitPlan
@@ -19,7 +20,7 @@ def train(kind, rule, settings, sparsity, device, steps=2, ranks=3):
 
     def run(communicator):
         rank = communicator.rank
-        plan = kind(rule, cluster.specs, sparsity, ranks, *[rank] * (kind is SplitPlan))
+        plan = kind(rule, cluster.specs, sparsity, Seat(rank, ranks))
         kernels = Kernels(plan, cluster.weights[rank], cluster.state[rank], cluster.ledgers[rank])
         for step in range(steps):
             gradients = [

@@ -3,6 +3,7 @@ import pytest
 from hvd_dgc import DGC, rules
 from hvd_dgc.bench.shapes import MODELS
 from hvd_dgc.engine import Engine
+from hvd_dgc.exchange import Seat
 from hvd_dgc.layout import TensorSpec
 from hvd_dgc.native.abi import DType
 from hvd_dgc.plan import GatherPlan
@@ -10,7 +11,9 @@ from hvd_dgc.plan import GatherPlan
 
 def engine(shapes, workers, **options):
     specs = [TensorSpec(f"w{i}", shape, DType.float32, 0, i + 1) for i, shape in enumerate(shapes)]
-    return Engine(rules.MOMENTUM, [(spec, None) for spec in specs], DGC(**options), workers)
+    return Engine(
+        rules.MOMENTUM, [(spec, None) for spec in specs], DGC(**options), Seat(0, workers)
+    )
 
 
 def test_resnet50_needs_under_150_kilobytes():
@@ -44,7 +47,7 @@ def test_traffic_stops_growing_with_many_workers(model):
     split = {n: engine(MODELS[model], n, sparsity=0.999) for n in (32, 64, 256)}
     plans = {n: each.plan(0) for n, each in split.items()}
     assert {plan.collective for plan in plans.values()} == {"split"}
-    gather = GatherPlan(rules.MOMENTUM, split[64].tensors, 0.999, 64)
+    gather = GatherPlan(rules.MOMENTUM, split[64].tensors, 0.999, Seat(0, 64))
     assert gather.received_bytes > 8 * plans[64].received_bytes
     assert plans[256].received_bytes < 1.2 * plans[32].received_bytes
 

@@ -14,7 +14,7 @@ inline int check_payloads(const dgc_call& call) {
     const dgc_row& row = rows_of(call.layout)[index];
     if (!has_indices(row)) return;
     for (int64_t rank = first_sender(row); rank < senders_end(call, row); ++rank)
-      if (!tile_is_sound(Payload(call, rank), row, tile)) sound = false;
+      if (!tile_is_sound(Payload(call, rank, row.shard), row, tile)) sound = false;
   });
   return sound ? DGC_OK : DGC_MALFORMED;
 }
@@ -59,7 +59,7 @@ void descend_at_entries(const dgc_call& call, const Tensor<T>& tensor, S rate, i
   int64_t first = tile * DGC_TILE;
   auto for_entries = [&](auto visit) {
     for (int64_t rank = first_sender(row); rank < senders_end(call, row); ++rank) {
-      Payload payload(call, rank);
+      Payload payload(call, rank, row.shard);
       const uint16_t* indices = payload.indices(row);
       int64_t end = payload.starts(row)[tile + 1];
       for (int64_t entry = payload.starts(row)[tile]; entry < end; ++entry)
@@ -71,7 +71,7 @@ void descend_at_entries(const dgc_call& call, const Tensor<T>& tensor, S rate, i
   if (16 * row.k * (senders_end(call, row) - first_sender(row)) >= row.size) {
     std::fill_n(sums, least<int64_t>(DGC_TILE, row.size - first), S(0));
     for (int64_t rank = first_sender(row); rank < senders_end(call, row); ++rank)
-      add_entries(Payload(call, rank), row, tile, sums);
+      add_entries(Payload(call, rank, row.shard), row, tile, sums);
     return descend_everywhere(tensor, sums, ranks, rate, tile);
   }
   for_entries([&](int i, Payload, int64_t) {
@@ -96,7 +96,7 @@ void receive(const dgc_call& call, const dgc_row row, int64_t tile, S* __restric
   } else {
     std::fill_n(mean, count, S(0));
     for (int64_t rank = first_sender(row); rank < senders_end(call, row); ++rank) {
-      Payload payload(call, rank);
+      Payload payload(call, rank, row.shard);
       for (int64_t i = 0; i < count; ++i) mean[i] += payload.value<S>(row, first + i);
     }
   }

@@ -11,19 +11,19 @@ namespace dgc::cpu {
 template <class T, class S, bool adam>
 void accumulate(const Tensor<T>& tensor, const Step<S, adam> step, Signs signs, int64_t tile,
                 const RowSpace& space) {
-  bool reads = reads_weights(tensor.settings), writes = tensor.settings.shrink;
+  bool reads = tensor.reads_weights(), writes = tensor.settings.shrink;
   Stream gradient(tensor.gradient), weights(tensor.weights, reads, writes);
   Stream master(tensor.master, reads, writes), moment(adam ? tensor.variance : tensor.momentum);
   Key<S>* peaks = selects_by_peaks(tensor.row) ? static_cast<Key<S>*>(space.peaks) : nullptr;
-  S* residual = tensor.residual;
+  Stream residual(tensor.residual);
   Lanes<float> sketch;
   Lanes<S> weight_squares;
 
   for_groups(tensor.row, tile, [&](int64_t first, int count) {
     const T *g = gradient.in(first), *w = weights.in(first);
-    const S *exact = master.in(first), *m = moment.in(first);
+    const S *exact = master.in(first), *m = moment.in(first), *v = residual.in(first);
     T* new_w = weights.out(first);
-    S *new_exact = master.out(first), *new_m = moment.out(first), *v = prefetched(residual + first);
+    S *new_exact = master.out(first), *new_m = moment.out(first), *new_v = residual.out(first);
     uint32_t group_signs = signs.from(first);
     Key<S> peak = 0;
 #pragma GCC ivdep
@@ -34,7 +34,7 @@ void accumulate(const Tensor<T>& tensor, const Step<S, adam> step, Signs signs, 
       new_w[j] = narrow<T>(x.w);
       if constexpr (has_master<T>) new_exact[j] = x.w;
       new_m[j] = adam ? x.s : x.u;
-      v[j] = x.v;
+      new_v[j] = x.v;
       peak = most(peak, key_of(x.v));
       sketch.at[j] += Signs::flip(float(x.g), group_signs, j);
     }
@@ -48,18 +48,18 @@ template <class T, class S>
 void collect(const Tensor<T>& tensor, S scale, Signs signs, int64_t tile, S* destination,
              const RowSpace& space) {
   Stream gradient(tensor.gradient);
-  Stream residual(tensor.residual);
+  Stream residual(tensor.residual), target(destination);
   Lanes<float> sketch;
   for_groups(tensor.row, tile, [&](int64_t first, int count) {
     const T* g = gradient.in(first);
     const S* v = residual.in(first);
-    S* new_v = residual.out(first);
+    S *new_v = residual.out(first), *sent = target.out(first);
     uint32_t group_signs = signs.from(first);
 #pragma GCC ivdep
     for (int j = 0; j < count; ++j) {
       S scaled = scale * widen(g[j]), due = v[j] + scaled;
       new_v[j] = 0;
-      destination[first + j] = due;
+      sent[j] = due;
       sketch.at[j] += Signs::flip(float(scaled), group_signs, j);
     }
   });
@@ -125,6 +125,7 @@ inline void pack_sketches(const dgc_call& call, const Workspace& workspace) {
     sum.weight_squares += total(rows[i], workspace.rows[i], &Partial::weight_squares);
     call.ledger[rows[i].note].weight_norm = sqrt(sum.weight_squares);
   }
+  if (call.layout->shard) return;
   for (size_t s = 0; s < totals.size(); ++s)
     for (int j = 0; j < DGC_BUCKETS; ++j)
       Payload(call).sketch(s)[j] = narrow<BFloat>(totals[s].sketch[j]);
@@ -169,7 +170,7 @@ inline void compress(const dgc_call& call) {
   auto send_row = [&](int64_t index) {
     with_tensor(call, index, [&](auto tensor) {
       const RowSpace& space = workspace.rows[index];
-      if (tensor.row.k) {
+      if (selects(tensor.row)) {
         select(tensor.residual, tensor.row, space);
         send_selected(call, tensor, space);
       } else if (tensor.row.route == DGC_ROUNDED) {

@@ -23,7 +23,7 @@ struct RowSpace {
 };
 
 inline bool selects_by_peaks(const dgc_row& row) {
-  return row.k && row.k * kGroup <= row.size * 2 / 3;
+  return selects(row) && row.k * kGroup <= row.size * 2 / 3;
 }
 
 // Taking a few more groups than k ends the search among the peaks several passes sooner.
@@ -43,6 +43,7 @@ struct Workspace {
     for (int64_t i = 0; i < layout.rows; ++i) {
       const dgc_row& row = rows_of(&layout)[i];
       rows[i].partials = arena.take<Partial>(tiles_of(row));
+      if (!selects(row)) continue;
       rows[i].chosen = arena.take<uint32_t>(row.k);
       rows[i].values =
           arena.take((selects_by_peaks(row) ? finalist_room(row) : row.k) * state_bytes(row));
