@@ -35,9 +35,14 @@ class Resize(Enum):
         self.by_worker = by_worker  # on two levels, a host has one such array
 
 
+def is_estimate(slot_name: str) -> bool:
+    """Whether one rank's copy may serve another. A variance is no progress that could be counted
+    twice, and a rank that started without one would take steps up to 30 times too long."""
+    return slot_name == VARIANCE.name
+
+
 def resize_of(slot_name: str) -> Resize:
-    """A variance is an estimate, not progress, and no rank may start with none."""
-    return Resize.COPY_BY_WORKER if slot_name == VARIANCE.name else Resize.MEAN_BY_WORKER
+    return Resize.COPY_BY_WORKER if is_estimate(slot_name) else Resize.MEAN_BY_WORKER
 
 
 @dataclass(frozen=True)
@@ -81,5 +86,5 @@ def check_version(version: int) -> None:
 
 
 def is_own(saved_by_rank: int, saved_by_process: str, rank: int) -> bool:
-    """Whether this rank may take saved slots of local scope. No two ranks ever may."""
+    """Whether this rank may take saved progress of local scope. No two ranks ever may."""
     return saved_by_rank == rank or saved_by_process == THIS_PROCESS

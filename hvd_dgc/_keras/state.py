@@ -9,7 +9,15 @@ import tensorflow as tf
 
 from hvd_dgc.engine import Engine
 from hvd_dgc.native.abi import Note
-from hvd_dgc.state import FORMAT_VERSION, THIS_PROCESS, Scope, Slot, check_version, is_own
+from hvd_dgc.state import (
+    FORMAT_VERSION,
+    THIS_PROCESS,
+    Scope,
+    Slot,
+    check_version,
+    is_estimate,
+    is_own,
+)
 
 VERSION_KEY = "hvd_dgc.version"
 
@@ -41,9 +49,15 @@ class State:
                 }
                 for tensor, slots in zip(engine.tensors, engine.slots, strict=True)
             }
+        # Seen by tf.train.Checkpoint alone, which would otherwise restore their age without them.
+        optimizer._dgc_estimates = [
+            variable for slot, variable in self.local_slots() if is_estimate(slot.name)
+        ]
 
-    def local_variables(self) -> list[tf.Variable]:
-        return [variable for _, slot, variable in self._keyed() if slot.scope is Scope.LOCAL]
+    def local_slots(self) -> list[tuple[Slot, tf.Variable]]:
+        return [
+            (slot, variable) for _, slot, variable in self._all_slots() if slot.scope is Scope.LOCAL
+        ]
 
     def adopt(self, arrays: dict[str, list[Any]], age: int, lr: float) -> None:
         """Continues from the slots of a dense Keras optimizer."""
@@ -63,33 +77,39 @@ class State:
         store["hvd_dgc.process"] = np.frombuffer(THIS_PROCESS.encode(), np.uint8)
         store["hvd_dgc.step"] = self.step.numpy()
         store["hvd_dgc.ledger"] = self.ledger.numpy()
-        for key, slot, variable in self._keyed():
+        for index, slot, variable in self._all_slots():
             private = diverged and slot.scope is Scope.LOCAL
-            store[f"{'own' if private else 'shared'}.{key}"] = variable.numpy()
+            store[f"{'own' if private else 'shared'}.{index}.{slot.name}"] = variable.numpy()
 
     def load(self, store: Any, engine: Engine, rank: int) -> None:
         check_version(int(np.array(store[VERSION_KEY])))
         step, keys = int(np.array(store["hvd_dgc.step"])), set(store.keys())
         process = np.array(store["hvd_dgc.process"]).tobytes().decode()
         own = is_own(int(np.array(store["hvd_dgc.rank"])), process, rank)
-        sources = {self.ledger.ref(): "hvd_dgc.ledger"}
-        for key, slot, variable in self._keyed():
+        sources, restarted = {self.ledger.ref(): "hvd_dgc.ledger"}, []
+        for index, slot, variable in self._all_slots():
+            key = f"{index}.{slot.name}"
             if f"shared.{key}" in keys:
                 sources[variable.ref()] = f"shared.{key}"
-            elif f"own.{key}" in keys and own and engine.tolerates_own(slot.scope, step):
-                sources[variable.ref()] = f"own.{key}"
+            elif f"own.{key}" in keys and (own or is_estimate(slot.name)):
+                if engine.tolerates_own(slot.scope, step):
+                    sources[variable.ref()] = f"own.{key}"
+                elif is_estimate(slot.name):
+                    restarted.append(index + 1)
         for reference, key in sources.items():
             if (shape := reference.deref().shape) != store[key].shape:
                 raise ValueError(f"The saved {key} has the shape {store[key].shape}, not {shape}.")
-        for variable in (self.ledger, *(variable for _, _, variable in self._keyed())):
+        for variable in (self.ledger, *(variable for _, _, variable in self._all_slots())):
             saved = sources.get(variable.ref())
             value = np.array(store[saved]) if saved else tf.zeros_like(variable)
             variable.assign(tf.cast(value, variable.dtype))
+        for note in restarted:  # so that Adam's bias correction suits moments that start as zeros
+            self.ledger[note, Note.AGE].assign(0)
         self.step.assign(step)
 
-    def _keyed(self) -> list[tuple[str, Slot, tf.Variable]]:
+    def _all_slots(self) -> list[tuple[int, Slot, tf.Variable]]:
         return [
-            (f"{index}.{slot.name}", slot, variable)
+            (index, slot, variable)
             for index, slots in self.slots.items()
             for slot, variable in slots.items()
         ]

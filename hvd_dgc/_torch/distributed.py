@@ -115,12 +115,11 @@ class Compressing(OnlyWorkers, FusedOptimizer):
     def broadcast_state(self, root_rank: int) -> None:
         """Gives all ranks the root's settings, position and replicated state, but no residual."""
         own = self.state_dict()
-        extra = own[state_dicts.KEY]
-        public = {**own, state_dicts.KEY: {**extra, "local": {}}} if extra["diverged"] else own
+        public = state_dicts.for_other_ranks(own)
         if (received := self._communicator.broadcast_state(public, root_rank)) is not None:
             in_step = state_dicts.steps_taken(received) == state_dicts.steps_taken(own)
             if in_step and received[state_dicts.KEY]["diverged"]:
-                received[state_dicts.KEY] = extra
+                received[state_dicts.KEY] = own[state_dicts.KEY]
             self.load_state_dict(received)
         # Workers may have joined, and all must now expect the same collectives.
         self._window.handshake.forget()

@@ -15,8 +15,9 @@ from hvd_dgc._torch.names import named_parameters_of
 from hvd_dgc._torch.state_dicts import StateDict
 from hvd_dgc._torch.tensors import spec_of
 from hvd_dgc.exchange import Seat
+from hvd_dgc.native.abi import Note
 from hvd_dgc.options import Options
-from hvd_dgc.state import MASTER, RESIDUAL, Scope
+from hvd_dgc.state import MASTER, RESIDUAL, Scope, is_estimate
 
 
 class FusedOptimizer(Optimizer):
@@ -122,9 +123,9 @@ class FusedOptimizer(Optimizer):
         engine = self._bind().engine
         step = state_dicts.steps_taken(packed)
         known = {STEP, LEDGER, MASTER.name, RESIDUAL.name, *self._method.state_names}
-        state = {}
-        for (name, parameter), (shared, own), scopes in zip(
-            named, saved, self._scopes(), strict=True
+        state, restarted = {}, []
+        for note, ((name, parameter), (shared, own), scopes) in enumerate(
+            zip(named, saved, self._scopes(), strict=True), start=1
         ):
             arrays = shared | {
                 key: array
@@ -142,4 +143,8 @@ class FusedOptimizer(Optimizer):
                         f"not {list(parameter.shape)}."
                     )
             state[parameter] = {key: array.detach().clone() for key, array in arrays.items()}
+            if any(map(is_estimate, own.keys() - arrays.keys())):
+                restarted.append(note)
+        if restarted:  # so that Adam's bias correction suits moments that start again as zeros
+            state[named[0][1]][LEDGER][restarted, Note.AGE] = 0
         return state

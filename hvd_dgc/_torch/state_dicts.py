@@ -1,7 +1,7 @@
 """The format of `state_dict()`.
 
 "state" holds what is always the same on all ranks, under torch's own names. What may differ is
-kept apart under "hvd_dgc", so that no broadcast and no shared file can copy it to another rank.
+kept apart under "hvd_dgc", so that no broadcast and no shared file can copy a residual.
 """
 
 from collections.abc import Collection, Sequence
@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from hvd_dgc._torch.binding import LEDGER, STEP
-from hvd_dgc.state import FORMAT_VERSION, THIS_PROCESS, check_version, is_own
+from hvd_dgc.state import FORMAT_VERSION, THIS_PROCESS, check_version, is_estimate, is_own
 
 KEY = "hvd_dgc"
 SYNC_KEY, STRATEGY_KEY = "hvd_dgc_sync", "hvd_dgc_strategy"  # added by those wrappers
@@ -50,8 +50,17 @@ def unpack(state_dict: StateDict, rank: int) -> list[tuple[StateDict, StateDict]
         elif is_own(extra["rank"], extra["process"], rank):
             parts.append((shared, local))
         else:
-            parts.append((shared, {}))
+            parts.append((shared, _estimates(local)))
     return [(_tensors(shared), _tensors(local)) for shared, local in parts]
+
+
+def for_other_ranks(state_dict: StateDict) -> StateDict:
+    """Without the arrays that they could not use."""
+    extra = state_dict[KEY]
+    if not extra["diverged"]:
+        return state_dict
+    local = {index: _estimates(arrays) for index, arrays in extra["local"].items()}
+    return {**state_dict, KEY: {**extra, "local": local}}
 
 
 def steps_taken(state_dict: StateDict) -> int:
@@ -60,3 +69,7 @@ def steps_taken(state_dict: StateDict) -> int:
 
 def _tensors(arrays: StateDict) -> StateDict:
     return {name: array for name, array in arrays.items() if isinstance(array, Tensor)}
+
+
+def _estimates(arrays: StateDict) -> StateDict:
+    return {name: array for name, array in arrays.items() if is_estimate(name)}

@@ -15,6 +15,7 @@ from hvd_dgc.engine import Engine, Stats
 from hvd_dgc.errors import ExchangeError
 from hvd_dgc.options import Options
 from hvd_dgc.plan import Plan
+from hvd_dgc.state import is_estimate
 from hvd_dgc.tensorflow import broadcasting
 from hvd_dgc.tensorflow.distributed import Distributed
 
@@ -37,7 +38,7 @@ class Compressed(Distributed, Fused):
             self.__dict__["_schedule_starts"] = tf.Variable(
                 self._stage_starts(), dtype=tf.int64, trainable=False
             )
-        broadcasting.register(self._state.ledger, self._share_local_state)
+        broadcasting.register(self._state.step, self._share_local_state)
 
     def stats(self) -> Stats:
         """The sparsity and traffic of this rank's last step."""
@@ -127,18 +128,19 @@ class Compressed(Distributed, Fused):
 
     def _share_local_state(self, root_rank: int, process_set: hvd.ProcessSet) -> None:
         """Before its position is broadcast: takes the root's momentum if it is still the common
-        one, and otherwise drops what belongs to another position."""
+        one. Otherwise drops what belongs to another position, and borrows the root's variance."""
         step = self._state.step.read_value()
         root_step = broadcasting.roots_value(step, "dgc_step", root_rank, process_set)
         schedule = self._engine().schedule
         first_sparse = min((start for start, sparsity in schedule.stages if sparsity), default=0)
-        for index, variable in enumerate(self._state.local_variables()):
+        for index, (slot, variable) in enumerate(self._state.local_slots()):
             value = tf.where(step == root_step, variable, tf.zeros_like(variable))
-            if first_sparse:
-                common = broadcasting.roots_value(
+            if first_sparse or is_estimate(slot.name):
+                roots = broadcasting.roots_value(
                     variable, f"dgc_local{index}", root_rank, process_set
                 )
-                value = tf.where(root_step <= first_sparse, common, value)
+                borrows = (step != root_step) & is_estimate(slot.name)
+                value = tf.where(borrows | (root_step <= first_sparse), roots, value)
             variable.assign(value)
 
     def _saved_arguments(self) -> dict[str, Any]:

@@ -359,7 +359,7 @@ def test_checkpoint_of_rank_0(everyone_loads, saved_at, baseline, shared_folder)
     barrier()
     if everyone_loads or RANK == 0:
         model = hvd.load_model(path, compression=DGC(**WARM_UP))
-        residual = model.optimizer._state.local_variables()[1]
+        _, residual = model.optimizer._state.local_slots()[1]
         assert np.any(residual) == (RANK == 0 and saved_at > 2)
     else:
         model = perceptron(seed=1)
@@ -370,6 +370,49 @@ def test_checkpoint_of_rank_0(everyone_loads, saved_at, baseline, shared_folder)
     assert_replicas_agree(weights)
     assert model.optimizer.stats().step == 8
     assert_close(weights, baseline, 0 if saved_at == 2 else 0.05)
+
+
+def test_rolling_back_on_rank_0_clears_the_later_residuals_of_the_others():
+    fit(model := perceptron(), optimizer := compressed(), RANK, 4)
+    optimizer.save_own_variables(earlier := {})
+    fit_on(model, batches(RANK, 2))
+    if RANK == 0:
+        optimizer.load_own_variables(earlier)
+    hvd_dgc.tensorflow.broadcast_variables(optimizer.variables, 0)
+    _, residual = optimizer._state.local_slots()[1]
+    assert (optimizer.stats().step, np.any(residual)) == (4, RANK == 0)
+
+
+@pytest.mark.parametrize("way", ["broadcast", "all load", "tf.train.Checkpoint", "dense steps"])
+def test_adam_keeps_its_step_size_after_a_checkpoint_of_rank_0(way, shared_folder):
+    def start(**options):
+        optimizer = compressed(optimizer=keras.optimizers.Adam(1e-3), **options)
+        optimizer.build([weight := tf.Variable(tf.zeros(1000))])
+        apply = tf.function(lambda: optimizer.apply([tf.random.normal([1000])], [weight]))
+
+        def distance(steps):
+            before = weight.numpy()
+            for _ in range(steps):
+                apply()
+            return np.linalg.norm(weight - before)
+
+        return optimizer, distance
+
+    optimizer, distance = start()
+    distance(200)
+    optimizer.save_own_variables(store := {})
+    store = hvd_dgc.tensorflow.broadcast_object(store)
+    if RANK == 0:
+        tf.train.Checkpoint(optimizer=optimizer).write(shared_folder / "tf")
+    usual = distance(20)
+    optimizer, distance = start(rampup_begin_step=1000 if way == "dense steps" else 2)
+    if way == "tf.train.Checkpoint":
+        tf.train.Checkpoint(optimizer=optimizer).read(shared_folder / "tf")
+    elif RANK == 0 or way != "broadcast":
+        optimizer.load_own_variables(store)
+    if way == "broadcast":
+        hvd_dgc.tensorflow.broadcast_variables(optimizer.variables, 0)
+    assert 0.5 * usual < distance(20) < 1.5 * usual
 
 
 def test_saved_model_opens_in_plain_keras_and_the_reverse(tmp_path):

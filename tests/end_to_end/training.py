@@ -103,7 +103,7 @@ class KerasJob:
         return self.model.get_weights()
 
     def residual(self):
-        return self.optimizer._state.local_variables()[1].numpy()
+        return self.optimizer._state.local_slots()[1][1].numpy()
 
     def elastic_state(self, **values):
         return self.hvd.elastic.KerasState(self.model, **values)

@@ -9,6 +9,7 @@ from tests.pytorch.helpers import (
     assert_identical,
     assert_replicas_agree,
     loss_of,
+    noise,
     perceptron,
     train,
     wrap,
@@ -54,3 +55,34 @@ def test_bare_dgc_learns_and_resumes_exactly(ranks):
         return weights
 
     assert_replicas_agree(on_ranks(ranks, run))
+
+
+@pytest.mark.parametrize("way", ["broadcast", "all load", "dense steps"])
+def test_steps_keep_their_size_after_a_checkpoint_of_rank_0(way):
+    def run(communicator):
+        def start(dgc):
+            model = torch.nn.Linear(1000, 1, bias=False, dtype=torch.float64)
+            model.weight.data.zero_()
+            return model.weight, wrap(model, dgc, communicator, torch.optim.Adam([model.weight]))
+
+        def distance(steps):
+            before = weight.detach().clone()
+            for step in range(steps):
+                weight.grad = noise((step, communicator.rank), 1, 1000)
+                optimizer.step()
+            return (weight - before).norm()
+
+        weight, optimizer = start(DGC(0.9, **SMALL))
+        distance(200)
+        saved = communicator.share("file", copy.deepcopy(optimizer.state_dict()))()[0]
+        saved["hvd_dgc"]["process"] = "earlier"
+        usual = distance(20)
+        begin = 1000 if way == "dense steps" else 0
+        weight, optimizer = start(DGC(0.9, rampup_begin_step=begin, **SMALL))
+        if way != "broadcast" or communicator.rank == 0:
+            optimizer.load_state_dict(saved)
+        if way == "broadcast":
+            optimizer.broadcast_state(0)
+        assert 0.5 * usual < distance(20) < 1.5 * usual
+
+    on_ranks(2, run)
