@@ -126,6 +126,7 @@ def main() -> None:
     parser.add_argument("--batch-size", type=int, default=32, help="over all workers")
     parser.add_argument("--steps", type=int, default=1200)
     parser.add_argument("--sparsity", type=float, nargs="+", default=[0, 0.99], help="0 is dense")
+    parser.add_argument("--warm-up", type=float, nargs="+", help="the stages before the last")
     parser.add_argument("--rampup-step", type=int)
     parser.add_argument("--k-step", type=int, help="train with LocalSGD")
     parser.add_argument("--never-split", action="store_true")
@@ -137,7 +138,7 @@ def main() -> None:
     torch.manual_seed(args.seed)
     task = TASKS[args.task](args.data)
     for sparsity in args.sparsity:
-        warm_up = (rules.ADAM if sparsity <= 0.99 else rules.MOMENTUM).warm_up[:-1]
+        warm_up = args.warm_up or (rules.ADAM if sparsity <= 0.99 else rules.MOMENTUM).warm_up[:-1]
         dgc = DGC([*warm_up, sparsity], rampup_step=args.rampup_step) if sparsity else None
         print(f"sparsity {sparsity:g}: {run(task, dgc, args)}", flush=True)
 

@@ -119,15 +119,14 @@ __device__ void send_tile(const Job& job, const Tensor<T>& tensor, Place place) 
   const RowSpace space = job.rows[place.row];
   Payload payload(job.call);
   U64 bottom = row.k ? space.search->threshold : ~space.search->inverted_bottom;
-  auto ladder = Ladder<S>::spanning(bottom, space.search->top);
+  Rounder<S> rounder(row, bottom, space.search->top);
   if (row.route == DGC_ROUNDED && place.block == 0 && threadIdx.x == 0)
-    payload.ladder<S>(row) = ladder;
+    payload.ladder<S>(row) = rounder.ladder;
 
   // Returns what stays in the residual.
   auto send = [&](int64_t i, int64_t entry) -> S {
     S x = tensor.residual[i];
-    if (row.route == DGC_ROUNDED)
-      return ladder.remainder(x, payload.codes(row)[entry] = ladder.encode(x));
+    if (row.route == DGC_ROUNDED) return rounder.send(x, payload.codes(row)[entry]);
     destination(job.call, tensor)[row.route == DGC_SUMMED ? i : entry] = x;
     return 0;
   };

@@ -190,6 +190,7 @@ def _whole_rows(rule: Rule, tensors: Sequence[TensorSpec], sparsity: float) -> l
                 k=k,
                 dtype=tensor.dtype,
                 route=Route.ROUNDED if sparsity and tensor.rounded else Route.EXACT,
+                overshoot=rule.overshoot if k else 0,
                 settings=tensor.settings,
                 note=tensor.note,
                 sketch=sketches * has_sketch,

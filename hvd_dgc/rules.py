@@ -26,6 +26,7 @@ class Rule:
     warm_up: tuple[float, ...] = (0.75, 0.9375, 0.984375, 0.996, 0.999)
     adam: bool = False
     adaptive: bool = False
+    overshoot: int = 0  # percent by which a selected value is sent ahead of its residual
 
     @property
     def sketches_each_tensor(self) -> bool:
@@ -41,8 +42,8 @@ VARIANCE = Moment("exp_avg_sq", Column.VARIANCE, Column.VARIANCE)
 # In sparse steps the residual takes the place of the first moment.
 _ADAM_MOMENTS = (Moment("exp_avg", Column.MOMENTUM, Column.RESIDUAL), VARIANCE)
 _ADAM_WARM_UP = (0.75, 0.875, 0.9375, 0.97, 0.99)
-ADAM = Rule("Adam", _ADAM_MOMENTS, _ADAM_WARM_UP, adam=True)
-LAMB = Rule("LAMB", _ADAM_MOMENTS, _ADAM_WARM_UP, adam=True, adaptive=True)
+ADAM = Rule("Adam", _ADAM_MOMENTS, _ADAM_WARM_UP, adam=True, overshoot=50)
+LAMB = Rule("LAMB", _ADAM_MOMENTS, _ADAM_WARM_UP, adam=True, overshoot=50, adaptive=True)
 
 # LocalSGD and GeoSGD send seldom, so at 0.999 a value would wait longer than most runs last.
 WEIGHT_CHANGE = Rule("a change of the weights", (), _ADAM_WARM_UP)

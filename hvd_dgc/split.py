@@ -17,10 +17,12 @@ from hvd_dgc.schedule import values_to_send
 
 # The second selection takes this many times k. Accuracy follows the number of weights that a step
 # updates, so bytes do more good here than in the first.
-SECOND_SELECTION = 5
+SECOND_SELECTION = 6
 # All first selections together take at most this many times the second. More would only queue up at
 # the owner, with their momentum masked already, which costs accuracy.
-OVERSUPPLY = 2.5
+OVERSUPPLY = 5
+# Percent. A value that has waited twice is likely to go on growing, so some of that is sent ahead.
+OVERSHOOT = 60
 
 
 class SplitPlan(Plan):
@@ -47,13 +49,7 @@ class SplitPlan(Plan):
             for owner, rows in enumerate(selected)
             for row in in_payload(rows, self._preamble + owner * block)[0]
         ]
-        selected_again = [
-            in_payload(
-                (row._replace(k=min(row.size, SECOND_SELECTION * row.k)) for row in rows),
-                self._preamble,
-            )
-            for rows in ranges
-        ]
+        selected_again = [in_payload(map(_selected_again, rows), self._preamble) for rows in ranges]
         result_bytes = max(end for _, end in selected_again)
         results = [
             row._replace(sender=owner)
@@ -118,3 +114,8 @@ class SplitPlan(Plan):
     def _relay(self, rows: Iterable[Row], payload_bytes: int) -> Layout:
         rows = [row._replace(dtype=row.dtype.state, sketch=0) for row in rows]
         return self._layout(rows, payload_bytes, relay=True, adam=False, adaptive=False, sketches=1)
+
+
+def _selected_again(row: Row) -> Row:
+    k = min(row.size, SECOND_SELECTION * row.k)
+    return row._replace(k=k, overshoot=OVERSHOOT if 0 < k < row.size else 0)

@@ -72,6 +72,7 @@ class Row(NamedTuple):
     k: int = 0
     dtype: DType = DType.float32
     route: Route = Route.EXACT
+    overshoot: int = 0
     settings: int = 0
     note: int = 0
     sketch: int = 0

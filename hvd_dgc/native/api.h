@@ -55,11 +55,12 @@ typedef struct {
   int64_t k;     /* values to select, or 0 for a dense tensor */
   int64_t dtype;
   int64_t route;
-  int64_t settings; /* index into dgc_call.settings */
-  int64_t note;     /* index into dgc_call.ledger */
-  int64_t sketch;   /* the sketch that it adds to; 0 is the shared one */
-  int64_t sender;   /* the one rank whose payload holds it, or -1 for all */
-  int64_t shard;    /* the part of the received payloads that holds it */
+  int64_t overshoot; /* rounded values are sent this many percent too large; at most 80 */
+  int64_t settings;  /* index into dgc_call.settings */
+  int64_t note;      /* index into dgc_call.ledger */
+  int64_t sketch;    /* the sketch that it adds to; 0 is the shared one */
+  int64_t sender;    /* the one rank whose payload holds it, or -1 for all */
+  int64_t shard;     /* the part of the received payloads that holds it */
   /* Byte offsets into that part. For DGC_SUMMED, values_at is into the allreduce buffer. */
   int64_t values_at, ladder_at, starts_at, indices_at;
 } dgc_row;

@@ -40,9 +40,24 @@ struct Ladder {
     Bits magnitude = Bits(top) - least(Bits(top), (127 - rung) * Bits(spacing));
     return bit_cast<S>(rung ? sign | magnitude : 0);
   }
+};
 
-  // What rounding leaves of `x`. A rung is within a factor of two, so the difference is exact.
-  DGC_INLINE S remainder(S x, uint8_t code) const { return is_finite(x) ? x - decode(code) : 0; }
+// Turns the values of a row, whose keys reach from `bottom` to `top`, into codes.
+template <class S>
+struct Rounder {
+  S factor;
+  Ladder<S> ladder;
+
+  DGC_INLINE Rounder(const dgc_row& row, Key<S> bottom, Key<S> top)
+      : factor(1 + row.overshoot / S(100)),
+        ladder(Ladder<S>::spanning(key_of(factor * bit_cast<S>(bottom)),
+                                   key_of(factor * bit_cast<S>(top)))) {}
+
+  // Returns what is left of `x`. Its rung is within a factor of two, so the difference is exact.
+  DGC_INLINE S send(S x, uint8_t& code) const {
+    code = ladder.encode(factor * x);
+    return is_finite(x) ? x - ladder.decode(code) : 0;
+  }
 };
 
 DGC_INLINE const dgc_row* rows_of(const dgc_layout* layout) {

@@ -5,7 +5,7 @@ import torch
 from hvd_dgc import rules
 from hvd_dgc.native.abi import Note, Settings
 from tests.kernels.cluster import Cluster, noise, numpy
-from tests.reference import AdamReference
+from tests.reference import AdamReference, top_k
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
@@ -47,3 +47,15 @@ def test_sparse_lamb_travels_as_far_as_dense_lamb(device):
         return float((cluster.weights[0][0].cpu() - start).norm())
 
     assert distance(0.5) == pytest.approx(distance(0), rel=0.1)
+
+
+@pytest.mark.parametrize(("quantize", "factor"), [(False, 1), (True, 1.5)])
+def test_rounded_values_overshoot_and_owe_the_excess(quantize, factor, device):
+    gradient = noise(0, 5000, dtype=torch.float64)
+    cluster = Cluster([torch.zeros_like(gradient)], device, rule=rules.ADAM, quantize=quantize)
+    cluster.step([[gradient]], Settings(-1, 0.9, 0.999, 1.0), 0.99)
+    sent, due = numpy(cluster.weights[0][0]), numpy(gradient / (gradient.abs() + 1))
+    chosen = top_k(due, 50)
+    np.testing.assert_array_equal(np.flatnonzero(sent), chosen)
+    np.testing.assert_allclose(sent[chosen], factor * due[chosen], rtol=0.002)
+    np.testing.assert_allclose(sent + cluster.array("exp_avg"), due, atol=1e-12)

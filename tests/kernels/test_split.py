@@ -46,7 +46,7 @@ def test_what_the_second_selection_drops_stays_in_a_residual(device):
     cluster, changes = train(
         SplitPlan, rules.PLAIN, Settings(lr=-1), 0.999, device, steps=1, ranks=9
     )
-    assert np.count_nonzero(changes[0]) == 5 * 9 * 8
+    assert np.count_nonzero(changes[0]) == 6 * 9 * 8
     for index, size in enumerate(SIZES):
         mean = np.mean([numpy(noise((0, rank), size, dtype=torch.float64)) for rank in range(9)], 0)
         held = (

@@ -1,4 +1,5 @@
 import contextlib
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -20,12 +21,14 @@ from tests.kernels.test_selection import ADD, PATTERNS
     sparsity=st.sampled_from([0.5, 0.99]),
     pattern=st.sampled_from(sorted(set(PATTERNS) - {"not finite"})),
     dtype=st.sampled_from([torch.float32, torch.float64]),
+    overshoot=st.sampled_from([0, 80]),
 )
 def test_sent_plus_residual_is_exactly_what_went_in(
-    size, min_size, sparsity, pattern, dtype, device
+    size, min_size, sparsity, pattern, dtype, overshoot, device
 ):
     values = PATTERNS[pattern](noise(size, size, dtype=dtype))
-    cluster = Cluster([torch.zeros_like(values)], device, min_size=min_size, quantize=True)
+    rule = replace(rules.PLAIN, overshoot=overshoot)
+    cluster = Cluster([torch.zeros_like(values)], device, 1, rule, min_size=min_size, quantize=True)
     cluster.step([[values]], ADD, sparsity)
     sent = numpy(cluster.weights[0][0]).astype(np.longdouble)
     np.testing.assert_array_equal(sent + cluster.array("residual"), numpy(values))

@@ -54,4 +54,4 @@ def test_traffic_stops_growing_with_many_workers(model):
 
 def test_an_owner_is_not_sent_far_more_than_it_passes_on():
     _, received, passed_on, _ = engine([(64 * 10**6,)], 64, sparsity=0.999).plan(0).layouts
-    assert (64 * received.rows[0].k, passed_on.rows[0].k) == (12_544, 5_000)
+    assert (64 * received.rows[0].k, passed_on.rows[0].k) == (30_016, 6_000)

@@ -74,13 +74,11 @@ void round_values(S* values, int64_t count, const dgc_row& row, Payload payload)
     bottom = least(bottom, key_of(values[i]));
     top = most(top, key_of(values[i]));
   }
-  const Ladder<S> ladder = payload.ladder<S>(row) = Ladder<S>::spanning(bottom, top);
+  const Rounder<S> rounder(row, bottom, top);
+  payload.ladder<S>(row) = rounder.ladder;
   uint8_t* codes = payload.codes(row);
 #pragma GCC ivdep
-  for (int64_t i = 0; i < count; ++i) {
-    uint8_t code = codes[i] = ladder.encode(values[i]);
-    values[i] = ladder.remainder(values[i], code);
-  }
+  for (int64_t i = 0; i < count; ++i) values[i] = rounder.send(values[i], codes[i]);
 }
 
 inline void pack_indices(const uint32_t* chosen, const dgc_row& row, Payload payload) {
