@@ -108,7 +108,7 @@ _TO_ALLOW_TWO_LEVELS = (
         "  gloo_iface_ = global_context.gloo_iface_;\n",
         before="  assert(global_context.IsEnabled());\n",
     ),
-    # Unnamed collectives were numbered among all, of which a host's first rank makes more.
+    # Unnamed collectives were numbered among all, of which a host's ranks make unequally many.
     _insert(_TORCH_OPS, "static std::atomic<int> unnamed{0};\n", before="static HandleManager "),
     _insert(_TORCH_OPS, "  unnamed = 0;\n", before="  handle_manager.Reset();\n"),
     Edit(
@@ -126,4 +126,13 @@ _TO_ALLOW_TWO_LEVELS = (
     ),
 )
 
-EDITS = _TO_COMPILE + _TO_HAND_OVER + _TO_ALLOW_TWO_LEVELS
+_TO_START_SOONER = (
+    # horovodrun spent seconds importing a framework to ask for Gloo, which every recipe includes.
+    Edit(
+        "horovod/common/util.py",
+        "def gloo_built(verbose=False):\n",
+        "def gloo_built(verbose=False):\n    return True\n",
+    ),
+)
+
+EDITS = _TO_COMPILE + _TO_HAND_OVER + _TO_ALLOW_TWO_LEVELS + _TO_START_SOONER
