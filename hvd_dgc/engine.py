@@ -90,11 +90,13 @@ class Engine:
         """Whether a slot may start that step with one rank's values. Dense steps forbid it."""
         return self.workers == 1 or (scope is Scope.LOCAL and not self.plan(step).averaged)
 
-    def step(self, plan: Plan, kernels: Kernels, communicator: Communicator | None) -> None:
+    def step(
+        self, plan: Plan, kernels: Kernels, communicator: Communicator | None, suffix: str = ""
+    ) -> None:
         if communicator is None or self.workers == 1:
             kernels.apply(plan.layouts[0], None)
         else:
-            plan.run(kernels, communicator, self.channel)
+            plan.run(kernels, communicator, self.channel + suffix)
 
     def description(self, step: int, *, with_names: bool = True) -> dict[str, str]:
         """What all ranks must agree on."""

@@ -34,6 +34,7 @@ class Plan(ABC):
 
     layouts: tuple[Layout, ...]
     averaged = False  # the gradients must be averaged before the step, as without compression
+    is_one_allgather = False
 
     def __init__(
         self, rule: Rule, tensors: Sequence[TensorSpec], sparsity: float, seat: Seat
@@ -123,6 +124,7 @@ class GatherPlan(Plan):
     ) -> None:
         super().__init__(rule, tensors, sparsity, seat)
         self.layouts = (self._lay_out(),)
+        self.is_one_allgather = not self.layouts[0].summed_bytes
 
     @cached_property
     def collective(self) -> str:

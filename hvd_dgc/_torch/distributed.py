@@ -151,7 +151,7 @@ class Compressing(OnlyWorkers, FusedOptimizer):
         window.settle(binding)
         if not (self._saw_scaler and window.overflowed):
             self._exchange_and_update(binding)
-        window.open()
+        window.open_next_step()
         window.expects_scaler = self._saw_scaler
 
     def _exchange_and_update(self, binding: Binding) -> None:
@@ -168,7 +168,8 @@ class Compressing(OnlyWorkers, FusedOptimizer):
             audit=audit,
         )
         try:
-            engine.step(kernels.plan, kernels, self._workers)
+            # Horovod caches one collective for each name, and a greeting has the plain one.
+            engine.step(kernels.plan, kernels, self._workers, ".step" * self._window.has_greeted)
             if audit:
                 kernels.raise_device_fault()
         except MalformedPayloadError:

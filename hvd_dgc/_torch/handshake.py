@@ -1,5 +1,7 @@
 """Makes sure that all ranks train the same thing, before a mismatch can hang them."""
 
+from collections.abc import Callable
+
 import torch
 
 from hvd_dgc import agreement
@@ -23,17 +25,22 @@ class Handshake:
         """At the first step, and whenever the trainable parameters change."""
         return self._engine is None or self._engine.identity != binding.engine.identity
 
-    def greet(self, binding: Binding) -> None:
+    def greet(self, binding: Binding) -> Callable[[], None]:
+        """Returns a function that waits for the others' greetings, and raises if any differs."""
         # A rank that changed alone meets the others' payloads on their channel. A greeting is
         # shorter than any payload, so both sides notice.
         channel = self._engine.channel if self._engine else "dgc.greeting"
         self._engine = binding.engine
         word = fingerprint(binding.engine.identity, binding.step)
         greeting = torch.tensor([word], device=binding.ledger.device)
-        greetings = self._communicator.allgather(greeting, channel)()
-        if not torch.equal(greetings, greeting.expand(self._communicator.size)):
-            self.forget()
-            raise self.explain(binding, "the ranks are at different points of the program")
+        greetings = self._communicator.allgather(greeting, channel)
+
+        def compare() -> None:
+            if not torch.equal(greetings(), greeting.expand(self._communicator.size)):
+                self.forget()
+                raise self.explain(binding, "the ranks are at different points of the program")
+
+        return compare
 
     def explain(self, binding: Binding, otherwise: str) -> ExchangeError:
         """Names the first difference between the ranks. All of them must call it."""

@@ -26,7 +26,8 @@ class Window:
     harmless, since the mean of means is the mean.
     """
 
-    _averaged: bool
+    _averaged = False
+    _overflows: Tensor | None = None
 
     def __init__(
         self,
@@ -48,14 +49,19 @@ class Window:
         self._watched: Binding | None = None
         self._specs: dict[Tensor, TensorSpec] = {}
         self._buckets = Buckets([], "")
-        self._has_presented = self._greeted = False
+        self._has_presented = False
         self.abandon()
 
     def abandon(self) -> None:
         """Also forgets collectives that will never finish, as after a worker has died."""
         self._during_pass: Binding | None = None
         self._overlapped: TorchCommunicator | None = None
+        self._comparison: Callable[[], None] | None = None
         self._buckets.forget()
+        self.open_next_step()
+
+    def open_next_step(self) -> None:
+        self.has_greeted = False
         self.open()
 
     def open(self) -> None:
@@ -86,7 +92,8 @@ class Window:
             return
         averagers = None if self._averaged else self._averages_over(binding)
         # A rank that disagrees would never join the allreduces, so find that out before waiting.
-        self._greet(binding, always=bool(averagers) and binding.kernels.plan.averaged)
+        self._greet(binding)
+        self._compare_greetings()
         if averagers:
             self._buckets.finish(averagers)
             self._averaged = True
@@ -118,10 +125,11 @@ class Window:
             self._unsettle()
             is_last = self.passes + 1 >= self.passes_per_step
             self._overlapped = self._averages_over(binding) if binding and is_last else None
-            if binding and self._overlapped:
-                self._greet(
-                    binding, always=binding.kernels.plan.averaged and self._overlapped.is_ordered
-                )
+            if binding and is_last and binding.engine.workers > 1:
+                is_new = self.handshake.is_due(binding)
+                self._greet(binding)
+                if self._overlapped and (is_new or self._overlapped.is_ordered):
+                    self._compare_greetings()
         averagers = self._overlapped
         if averagers and parameter in self._specs and not self._buckets.offer(parameter, averagers):
             raise RuntimeError(
@@ -145,14 +153,27 @@ class Window:
             return None
         return self._communicator if binding.kernels.plan.averaged else self._host
 
-    def _greet(self, binding: Binding, *, always: bool) -> None:
-        if not self._greeted and (always or self.handshake.is_due(binding)):
-            self._greeted = True
-            self.handshake.greet(binding)
+    def _greet(self, binding: Binding) -> None:
+        if self.handshake.is_due(binding) or (not self.has_greeted and self._could_hang(binding)):
+            self._compare_greetings()
+            self.has_greeted, self._comparison = True, self.handshake.greet(binding)
+
+    def _compare_greetings(self) -> None:
+        comparison, self._comparison = self._comparison, None
+        if comparison:
+            comparison()
+
+    def _could_hang(self, binding: Binding) -> bool:
+        """Whether a step needs more than the payloads' allgather, which is its own greeting."""
+        plan = binding.kernels.plan
+        if self._communicator.is_ordered:  # a sparse step under DDP must not wait for the GPU
+            return plan.averaged
+        return plan.averaged or self.expects_scaler or not plan.is_one_allgather
 
     def _unsettle(self) -> None:
-        self._averaged = self._greeted = False
-        self._overflows: Tensor | None = None
+        if self._averaged or self._overflows is not None:  # those collectives will be repeated
+            self.has_greeted = False
+        self._averaged, self._overflows = False, None
 
     def _vote(self, binding: Binding) -> None:
         """A scaler skips `step` on a rank that overflowed, so make that all ranks or none."""

@@ -5,8 +5,9 @@ from importlib import import_module
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 
-from hvd_dgc import DGC, LAMB, LARS, engine
+from hvd_dgc import DGC, LAMB, LARS, ExchangeError, engine
 
 framework, folder, *flags = sys.argv[1:]
 SHAPES = [(300, 300), (40, 10), (9,)]
@@ -52,6 +53,12 @@ def with_torch():
             optimizer.step()
         assert hvd.allreduce(torch.ones(1)) == 1  # unnamed, after the ranks' counts have diverged
         yield name, [weight.detach().numpy() for weight in weights], optimizer.stats()
+
+    optimizer = hvd.DistributedOptimizer(torch.optim.SGD(fresh(), 0.25), compression=DGC(0.99))
+    optimizer.step()
+    weights[0].requires_grad_(hvd.rank() != 1)
+    with pytest.raises(ExchangeError, match="trainable parameters"):
+        optimizer.step()
 
 
 def with_tensorflow():

@@ -5,7 +5,7 @@ from torch import nn
 from hvd_dgc import DGC, ExchangeError
 from hvd_dgc._torch.distributed import DGCOptimizer
 from hvd_dgc.engine import AUDIT_PERIOD
-from tests.pytorch.helpers import SMALL, perceptron, train, wrap
+from tests.pytorch.helpers import SMALL, loss_of, perceptron, train, wrap
 from tests.threads import on_ranks
 
 
@@ -63,17 +63,53 @@ def test_one_rank_goes_its_own_way(mistake, after, message, dense_steps):
     on_ranks(2, run)
 
 
-@pytest.mark.parametrize("dense_steps", [0, 1000])
-def test_one_rank_freezes_a_layer_mid_run(dense_steps):
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda model, _: model[0].requires_grad_(False), "trainable parameters"),
+        (lambda _, optimizer: setattr(optimizer._bind(), "step", 0), "steps taken"),
+    ],
+)
+@pytest.mark.parametrize("kind", ["dense", "allgather", "with sums", "split", "scaler"])
+def test_one_rank_changes_mid_run(kind, mistake, message, monkeypatch):
+    def run(communicator):
+        def step():
+            optimizer.zero_grad()
+            scaler.scale(loss_of(model, 0, communicator.rank)).backward()
+            scaler.step(optimizer)
+            scaler.update()
+
+        model, scaler = perceptron(), torch.amp.GradScaler("cpu", enabled=kind == "scaler")
+        exclude = ["2.weight"] if kind == "with sums" else []
+        dgc = DGC(0.9, 1000 if kind == "dense" else 1, exclude=exclude, **SMALL)
+        optimizer = wrap(model, dgc, communicator)
+        for _ in range(3):
+            step()
+        assert optimizer._bind().kernels.plan.is_one_allgather == (
+            kind not in ("with sums", "split")
+        )
+        if communicator.rank == 1:
+            mistake(model, optimizer)
+        with pytest.raises(ExchangeError, match=message):
+            step()
+
+    monkeypatch.setattr("hvd_dgc.engine._splits", lambda *_: kind == "split")
+    on_ranks(3, run)
+
+
+def test_one_rank_may_drop_its_gradients():
     def run(communicator):
         model = perceptron()
-        optimizer = wrap(model, DGC(0.9, dense_steps, **SMALL), communicator)
-        train(model, optimizer, communicator.rank, range(3))
-        model[0].requires_grad_(communicator.rank == 0)
-        with pytest.raises(ExchangeError, match="trainable parameters"):
-            train(model, optimizer, communicator.rank, [3])
+        optimizer = wrap(model, DGC(0.9, exclude=["2.weight"], **SMALL), communicator)
+        train(model, optimizer, communicator.rank, range(2))
+        loss_of(model, 2, communicator.rank).backward()
+        if communicator.rank == 1:
+            optimizer.zero_grad()
+        optimizer.step()
+        return train(model, optimizer, communicator.rank, [3])
 
-    on_ranks(2, run)
+    first, *others = on_ranks(3, run)
+    torch.testing.assert_close(others, [first, first], rtol=0, atol=0)
 
 
 class OwnStep(torch.optim.SGD):

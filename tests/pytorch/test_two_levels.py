@@ -61,3 +61,15 @@ def test_the_weights_of_every_rank_are_compared():
             train(model, optimizer, host, [0])
 
     on_hosts(2, job)
+
+
+@pytest.mark.parametrize("step", [0, 1, 5])
+@pytest.mark.parametrize("ranks", [[1], [2, 3], [0, 2]])
+def test_some_ranks_freeze_a_layer(step, ranks):
+    def job(model, optimizer, host, communicator):
+        train(model, optimizer, host, range(step))
+        model[0].requires_grad_(communicator.rank not in ranks)
+        with pytest.raises(ExchangeError, match="trainable parameters"):
+            train(model, optimizer, host, [step])
+
+    on_hosts(2, job)
