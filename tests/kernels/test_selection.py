@@ -16,6 +16,7 @@ PATTERNS = {
     "few values": lambda x: x.round(),
     "rising": lambda x: x.abs().sort().values,
     "one hot stretch": lambda x: x * (1 + 1000 * (torch.arange(len(x)) // 500 == 3)),
+    "hot end": lambda x: x * (1 + 1000 * (torch.arange(len(x)) > len(x) - 300)),
     "periodic": lambda x: x * (1 + 1000 * (torch.arange(len(x)) % 64 == 0)),
     "mostly zero": lambda x: x * (x > 3.5),
     "wide range": lambda x: x * torch.exp(15 * x.roll(1)),
@@ -24,12 +25,15 @@ PATTERNS = {
 }
 
 
-def assert_sends_top_k(values, sparsity, device):
-    cluster = Cluster([torch.zeros_like(values)], device)
-    cluster.step([[values]], ADD, sparsity)
-    k = reference.count_to_send(len(values), sparsity)
-    chosen = reference.top_k(numpy(values), k)
-    sent, kept = np.zeros_like(numpy(values)), numpy(values).copy()
+def assert_sends_top_k(gradient, sparsity, device, earlier=None):
+    cluster = Cluster([torch.zeros_like(gradient)], device)
+    values = numpy(gradient)
+    if earlier is not None:
+        cluster.step([[earlier]], Settings(lr=0.0), sparsity)
+        values = (cluster.array("residual") + values).astype(np.float32)
+    cluster.step([[gradient]], ADD, sparsity)
+    chosen = reference.top_k(values, reference.count_to_send(len(values), sparsity))
+    sent, kept = np.zeros_like(values), values.copy()
     sent[chosen], kept[chosen] = kept[chosen], 0
     np.testing.assert_array_equal(numpy(cluster.weights[0][0]), sent)
     np.testing.assert_array_equal(cluster.array("residual"), kept)
@@ -68,3 +72,13 @@ def test_scale_that_jumps_both_ways(device):
         cluster.step([[gradient]], Settings(lr=1.0), 0.999)
         expected.step([gradient.numpy()], 1.0, 0.999)
     np.testing.assert_array_equal(numpy(cluster.weights[0][0]), expected.w)
+
+
+@pytest.mark.parametrize("pattern", PATTERNS)
+@pytest.mark.parametrize("sparsity", [0.99, 0.999])
+@pytest.mark.parametrize("kept", [1, 0.1], ids=["steady", "cancelled"])
+def test_residual_suggests_a_floor(pattern, sparsity, kept, device):
+    earlier = noise(1, TILE + 1001).float()
+    gradient = 0.3 * PATTERNS[pattern](noise(2, len(earlier)).float()) - (1 - kept) * earlier
+    gradient[-1] = 10
+    assert_sends_top_k(gradient, sparsity, device, earlier)

@@ -16,6 +16,8 @@ void accumulate(const Tensor<T>& tensor, const Step<S, adam> step, Signs signs, 
   Stream master(tensor.master, reads, writes), moment(adam ? tensor.variance : tensor.momentum);
   Key<S>* peaks = selects_by_peaks(tensor.row) ? static_cast<Key<S>*>(space.peaks) : nullptr;
   Stream residual(tensor.residual);
+  Finalists<S> finalists(space, tensor.row, tile, tile + 1);
+  const Key<S> guess = space.guess;
   Lanes<float> sketch;
   Lanes<S> weight_squares;
 
@@ -39,9 +41,11 @@ void accumulate(const Tensor<T>& tensor, const Step<S, adam> step, Signs signs, 
       sketch.at[j] += Signs::flip(float(x.g), group_signs, j);
     }
     if (peaks) memcpy(peaks + first / kGroup, &peak, sizeof peak);
+    if (guess != kNoGuess<S>) finalists.add(new_v, first, count, guess);
   });
   std::copy_n(sketch.at, DGC_BUCKETS, space.partials[tile].sketch);
   space.partials[tile].weight_squares = weight_squares.total();
+  space.partials[tile].finalists = finalists.overflowed() ? -1 : finalists.count;
 }
 
 template <class T, class S>
@@ -152,6 +156,10 @@ inline void compress(const dgc_call& call) {
 
   Workspace workspace(*call.layout, call.scratch);
   double gain = measure_gain(call, workspace, spread_of(call.ledger[0]));
+  for (int64_t index = 0; index < call.layout->rows; ++index)
+    with_tensor(call, index, [&](auto tensor) {
+      workspace.rows[index].guess = guess_floor(tensor.residual, tensor.row);
+    });
   auto read_tile = [&](int64_t index, int64_t tile) {
     with_tensor(call, index, [&](auto tensor) {
       using S = typename decltype(tensor)::S;

@@ -1,156 +1,115 @@
-// Exact top-k by magnitude, with ties going to the lower index.
+// Finds a tensor's k largest values while reading few of them twice.
 #pragma once
 
-#ifdef __AVX512F__
-#include <immintrin.h>
-#endif
+#include <algorithm>
 
+#include "cut.h"
 #include "workspace.h"
 
 namespace dgc::cpu {
 
-// Takes the keys above `threshold`, and the first `ties` that equal it.
-template <class K>
-struct Cut {
-  K threshold;
-  int64_t ties;
+// The values of a tensor that reach a floor, and their indices, in the room of some of its tiles.
+template <class S>
+struct Finalists {
+  S* values;
+  uint32_t* indices;
+  int64_t room, count = 0;
+
+  Finalists(const RowSpace& space, const dgc_row& row, int64_t first_tile, int64_t end_tile)
+      : values(static_cast<S*>(space.values) + finalist_room(row, first_tile)),
+        indices(space.finalists + finalist_room(row, first_tile)),
+        room(finalist_room(row, end_tile) - finalist_room(row, first_tile)) {}
+
+  bool overflowed() const { return count + kGroup > room; }
+
+  // Looks at the group that starts at index `first`, where `left` values remain.
+  DGC_INLINE void add(const S* group, int64_t first, int64_t left, Key<S> floor) {
+    if (overflowed()) return;
+    uint64_t bits = reaching_in_block<kGroup>(group, left, floor);
+#ifdef __AVX512F__
+    if (kWideMasks<S> && left >= kGroup) {
+      const __m512i lanes = _mm512_set_epi32(15, 14, 13, 12, 11, 10, 9, 8, 7, 6, 5, 4, 3, 2, 1, 0);
+      for (int j = 0; j < kGroup; j += 16) {
+        __mmask16 reach = bits >> j;
+        __m512i places = _mm512_add_epi32(lanes, _mm512_set1_epi32(first + j));
+        _mm512_storeu_ps(values + count,
+                         _mm512_maskz_compress_ps(reach, _mm512_loadu_ps(group + j)));
+        _mm512_storeu_si512(indices + count, _mm512_maskz_compress_epi32(reach, places));
+        count += __builtin_popcount(reach);
+      }
+      return;
+    }
+#endif
+    for (; bits; bits &= bits - 1) {
+      values[count] = group[__builtin_ctzll(bits)];
+      indices[count++] = first + __builtin_ctzll(bits);
+    }
+  }
+
+  // Fills `chosen`, unless some are missing.
+  bool choose(int64_t k, Key<S> floor, uint32_t* chosen) const {
+    if (overflowed() || count < k) return false;
+    uint32_t* end = chosen;
+    top_k(values, count, k, 0, floor, end);
+    for (int64_t i = 0; i < k; ++i) chosen[i] = indices[chosen[i]];
+    return true;
+  }
 };
 
-// A cut that takes the k largest values, and up to `slack` more. At least k must reach `floor`.
-// Each pass narrows the range fourfold by counting, which vectorises and needs no memory.
 template <class S>
-Cut<Key<S>> find_cut(const S* values, int64_t size, int64_t k, int64_t slack, Key<S> floor) {
-  Key<S> low = floor, high = floor;
-  for (int64_t i = 0; i < size; ++i) high = most(high, key_of(values[i]));
-  int64_t above = 0;  // the number of keys over `high`
-  for (bool first = true; low < high; first = false) {
-    // The cut is seldom more than a few octaves below the largest key, so look there first.
-    Key<S> stride = least<Key<S>>((high - low) / 4, first ? kOctave<S> : high);
-    Key<S> pivots[3] = {high - 1 - 3 * stride, high - 1 - 2 * stride, high - 1 - stride};
-    std::make_unsigned_t<Key<S>> over[3] = {};
-    for (int64_t i = 0; i < size; ++i)
-      for (int p = 0; p < 3; ++p) over[p] += key_of(values[i]) > pivots[p];
-    for (int p = 0; p < 3; ++p) {
-      int64_t count = over[p];
-      if (count < k) {
-        high = pivots[p], above = count;
-        break;
-      }
-      if (count <= k + slack) return {pivots[p] + 1, count};
-      low = pivots[p] + 1;
-    }
-  }
-  return {low, k - above};
-}
+constexpr Key<S> kNoGuess = kMagnitude<S>;
 
-// One bit for each of `count` values, at most 64: whether its key reaches `floor`.
+// Before the main pass, the residual ends at the last step's cut. About k values will cross that,
+// so a key that k / 2 reach already is likely to leave enough finalists, and not too many.
 template <class S>
-DGC_INLINE uint64_t reaching(const S* values, int count, Key<S> floor) {
-#ifdef __AVX512F__
-  if (sizeof(S) == 4 && count % 16 == 0) {
-    uint64_t bits = 0;
-    for (int j = 0; j < count; j += 16) {
-      Key<S> keys[16];
-      for (int i = 0; i < 16; ++i) keys[i] = key_of(values[j + i]);
-      __mmask16 reach = _mm512_cmpge_epi32_mask(_mm512_loadu_si512(keys), _mm512_set1_epi32(floor));
-      bits |= uint64_t(reach) << j;
-    }
-    return bits;
-  }
-#endif
-  uint8_t flags[64] = {};
-  for (int j = 0; j < count; ++j) flags[j] = key_of(values[j]) >= floor;
-  uint64_t bits = 0;
-  for (int j = 0; j < count; j += 8) {
-    uint64_t eight;
-    memcpy(&eight, flags + j, 8);
-    bits |= (eight * 0x0102040810204080 >> 56) << j;  // gathers the bytes' low bits
-  }
-  return bits;
+Key<S> guess_floor(const S* residual, const dgc_row& row) {
+  constexpr int kGroups = 64, kSamples = kGroups * kGroup;
+  // A second look is cheaper than the branches of a scalar catch, and where it finds a warm cache.
+  if (!kWideMasks<S> || row.size < DGC_TILE || !selects_by_peaks(row)) return kNoGuess<S>;
+  int64_t stride = row.size / kSamples, reach = most<int64_t>(4, row.k / stride / 2);
+  S samples[kSamples];
+  for (int64_t i = 0; i < kGroups; ++i)
+    std::copy_n(residual + (i * stride + scramble(i) % stride) * kGroup, kGroup,
+                samples + i * kGroup);
+  return find_cut(samples, kSamples, reach, reach / 4, 0).threshold;
 }
 
-// The same, with a constant count for a full block.
-template <int span = 64, class S>
-DGC_INLINE uint64_t reaching_in_block(const S* values, int64_t left, Key<S> floor) {
-  return left >= span ? reaching(values, span, floor) : reaching(values, left, floor);
-}
-
-// Appends, in rising order, the indices of the values that a cut takes. Returns its threshold.
+// Selects among the finalists that the main pass caught, if the guess was good.
 template <class S>
-Key<S> take(const S* values, int64_t size, Cut<Key<S>> cut, uint32_t*& out) {
-  uint32_t* next = out;
-  for (int64_t first = 0; first < size; first += 64) {
-    int64_t count = size - first;
-    uint64_t bits = reaching_in_block(values + first, count, cut.threshold + 1);
-    uint64_t ties =
-        cut.ties > 0 ? reaching_in_block(values + first, count, cut.threshold) & ~bits : 0;
-    for (; ties && cut.ties > 0; ties &= ties - 1, --cut.ties) bits |= ties & -ties;
-    for (; bits; bits &= bits - 1) *next++ = first + __builtin_ctzll(bits);
+bool select_by_guess(const dgc_row& row, const RowSpace& space) {
+  Finalists<S> all(space, row, 0, tiles_of(row));
+  for (int64_t tile = 0; tile < tiles_of(row); ++tile) {
+    int64_t count = space.partials[tile].finalists;
+    if (count < 0) return false;
+    Finalists<S> caught(space, row, tile, tile + 1);
+    memmove(all.values + all.count, caught.values, count * sizeof(S));
+    memmove(all.indices + all.count, caught.indices, count * sizeof(uint32_t));
+    all.count += count;
   }
-  out = next;
-  return cut.threshold;
+  return all.choose(row.k, space.guess, space.chosen);
 }
 
-// The indices of the k largest values and of up to `slack` more. Returns a key that they all reach.
-template <class S>
-Key<S> top_k(const S* values, int64_t size, int64_t k, int64_t slack, Key<S> floor,
-             uint32_t*& out) {
-  return take(values, size, find_cut(values, size, k, slack, floor), out);
-}
-
-// The exact cut in one pass: a sample brackets it, and only the values in the bracket are searched.
-// `space` has room for k values. Where the sample misleads, the whole tensor is searched.
-template <class S>
-Cut<Key<S>> find_cut_by_sample(const S* values, int64_t size, int64_t k, S* space) {
-  int64_t samples = least(k, least<int64_t>(size / 64, 1 << 16));
-  int64_t expected = k * samples / size, margin = 4 * sqrt(expected) + 1;
-  if (expected < 64 || expected + margin > samples) return find_cut(values, size, k, 0, 0);
-  int64_t stride = size / samples;
-  for (int64_t i = 0; i < samples; ++i) space[i] = values[i * stride + scramble(i) % stride];
-  Key<S> low = find_cut(space, samples, expected + margin, 0, 0).threshold;
-  Key<S> high = find_cut(space, samples, expected - margin, 0, low).threshold;
-
-  int64_t above = 0, count = 0;
-  for (int64_t first = 0; first < size && count + 64 <= k; first += 64) {
-    const S* block = values + first;
-    uint64_t over = reaching_in_block(block, size - first, high + 1);
-    above += __builtin_popcountll(over);
-    uint64_t bits = reaching_in_block(block, size - first, low) & ~over;
-    for (; bits; bits &= bits - 1) space[count++] = block[__builtin_ctzll(bits)];
-  }
-  bool holds = count + 64 <= k && above < k && k <= above + count;
-  if (!holds) return find_cut(values, size, k, 0, 0);
-  return find_cut(space, count, k - above, 0, low);
-}
-
-// Fills `space.chosen` by way of the peaks. Returns false if the finalists do not fit.
+// Reads the groups with the highest peaks again, and selects there if the finalists fit.
 template <class S>
 bool select_by_peaks(const S* residual, const dgc_row& row, const RowSpace& space) {
   const S* peaks = static_cast<S*>(space.peaks);
-  uint32_t *groups_end = space.groups, *chosen = space.chosen;
-  Key<S> floor = top_k(peaks, ceil_div(row.size, kGroup), row.k, spare_groups(row), 0, groups_end);
-  S* values = static_cast<S*>(space.values);
-  int64_t count = 0, room = finalist_room(row);
-  for (const uint32_t* group = space.groups; group < groups_end; ++group) {
-    if (count + kGroup > room) return false;
-    prefetch_group(residual, group[least<int64_t>(24, groups_end - group - 1)]);
+  uint32_t* end = space.groups;
+  Key<S> floor = top_k(peaks, ceil_div(row.size, kGroup), row.k, spare_groups(row), 0, end);
+  Finalists<S> finalists(space, row, 0, tiles_of(row));
+  for (const uint32_t* group = space.groups; group < end && !finalists.overflowed(); ++group) {
+    prefetch_group(residual, group[least<int64_t>(24, end - group - 1)]);
     int64_t first = int64_t(*group) * kGroup;
-    uint64_t bits = reaching_in_block<kGroup>(residual + first, row.size - first, floor);
-    for (; bits; bits &= bits - 1) {
-      int64_t i = first + __builtin_ctzll(bits);
-      values[count] = residual[i];
-      space.finalists[count++] = i;
-    }
+    finalists.add(residual + first, first, row.size - first, floor);
   }
-  top_k(values, count, row.k, 0, floor, chosen);
-  for (int64_t i = 0; i < row.k; ++i) space.chosen[i] = space.finalists[space.chosen[i]];
-  return true;
+  return finalists.choose(row.k, floor, space.chosen);
 }
 
 template <class S>
 void select(const S* residual, const dgc_row& row, const RowSpace& space) {
   uint32_t* chosen = space.chosen;
-  if (selects_by_peaks(row) && select_by_peaks(residual, row, space)) return;
+  if (selects_by_peaks(row) &&
+      (select_by_guess<S>(row, space) || select_by_peaks(residual, row, space)))
+    return;
   S* room = static_cast<S*>(space.values);
   take(residual, row.size, find_cut_by_sample(residual, row.size, row.k, room), chosen);
 }

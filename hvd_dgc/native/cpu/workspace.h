@@ -10,6 +10,7 @@ namespace dgc::cpu {
 struct Partial {
   float sketch[DGC_BUCKETS];
   double weight_squares, squares;
+  int64_t finalists;  // that the main pass caught, or -1 if they did not fit
 };
 
 struct RowSpace {
@@ -19,6 +20,7 @@ struct RowSpace {
   uint32_t* groups;     // those with the highest peaks
   uint32_t* finalists;  // the indices in those groups that may be among the k largest
   void* values;         // of the finalists, and later of the chosen on the way to being rounded
+  int64_t guess;        // a key a little below the cut, if all goes as in the last step
   double trust;
 };
 
@@ -29,8 +31,15 @@ inline bool selects_by_peaks(const dgc_row& row) {
 // Taking a few more groups than k ends the search among the peaks several passes sooner.
 inline int64_t spare_groups(const dgc_row& row) { return row.k / 4; }
 
-// Enough for all but gradients whose large values crowd into a few groups.
-inline int64_t finalist_room(const dgc_row& row) { return most(row.size / 40, 3 * row.k) + kGroup; }
+// The room for the finalists of the tiles before `tile`. It is enough for all but gradients whose
+// large values crowd into a few groups.
+inline int64_t finalist_room(const dgc_row& row, int64_t tile) {
+  if (!selects_by_peaks(row)) return 0;
+  int64_t whole = most(row.size / 40, 3 * row.k);
+  return whole * least(tile * DGC_TILE, row.size) / row.size + tile * 2 * kGroup;
+}
+
+inline int64_t finalist_room(const dgc_row& row) { return finalist_room(row, tiles_of(row)); }
 
 inline int64_t state_bytes(const dgc_row& row) { return row.dtype == DGC_FLOAT64 ? 8 : 4; }
 
@@ -45,8 +54,7 @@ struct Workspace {
       rows[i].partials = arena.take<Partial>(tiles_of(row));
       if (!selects(row)) continue;
       rows[i].chosen = arena.take<uint32_t>(row.k);
-      rows[i].values =
-          arena.take((selects_by_peaks(row) ? finalist_room(row) : row.k) * state_bytes(row));
+      rows[i].values = arena.take(most(finalist_room(row), row.k) * state_bytes(row));
       if (!selects_by_peaks(row)) continue;
       rows[i].peaks = arena.take(ceil_div(row.size, kGroup) * state_bytes(row));
       rows[i].groups = arena.take<uint32_t>(row.k + spare_groups(row));
