@@ -38,50 +38,49 @@ void decode(Payload payload, const dgc_row& row, int64_t first, int count, S* __
   for (int j = 0; j < count; ++j) values[j] = ladder.decode(codes[j]);
 }
 
-// Adds one rank's entries of a tile to the sums.
+// Adds the ranks' entries of a tile to the sums, in rank order.
 template <class S>
-void add_entries(Payload payload, const dgc_row row, int64_t tile, S* __restrict sums) {
+void add_entries(const dgc_call& call, const dgc_row row, int64_t tile, S* __restrict sums) {
   constexpr int kBatch = 256;
-  int64_t end = payload.starts(row)[tile + 1];
-  for (int64_t first = payload.starts(row)[tile]; first < end; first += kBatch) {
-    int count = least<int64_t>(kBatch, end - first);
-    const uint16_t* indices = payload.indices(row) + first;
-    S values[kBatch];
-    decode(payload, row, first, count, values);
-    for (int j = 0; j < count; ++j) sums[indices[j]] += values[j];
+  for (int64_t rank = first_sender(row); rank < senders_end(call, row); ++rank) {
+    Payload payload(call, rank, row.shard);
+    int64_t end = payload.starts(row)[tile + 1];
+    for (int64_t first = payload.starts(row)[tile]; first < end; first += kBatch) {
+      int count = least<int64_t>(kBatch, end - first);
+      const uint16_t* indices = payload.indices(row) + first;
+      S values[kBatch];
+      decode(payload, row, first, count, values);
+      for (int j = 0; j < count; ++j) sums[indices[j]] += values[j];
+    }
   }
 }
 
-// Adds up the ranks' entries of one tile in rank order, and steps those weights.
+// Steps the weights of a tile that any rank has sent.
 template <class T, class S>
-void descend_at_entries(const dgc_call& call, const Tensor<T>& tensor, S rate, int64_t tile) {
+void descend_at_entries(const dgc_call& call, const Tensor<T> tensor, S rate, int64_t tile) {
   const dgc_row row = tensor.row;
   int64_t first = tile * DGC_TILE;
-  auto for_entries = [&](auto visit) {
+  auto for_indices = [&](auto visit) {
     for (int64_t rank = first_sender(row); rank < senders_end(call, row); ++rank) {
       Payload payload(call, rank, row.shard);
-      const uint16_t* indices = payload.indices(row);
-      int64_t end = payload.starts(row)[tile + 1];
-      for (int64_t entry = payload.starts(row)[tile]; entry < end; ++entry)
-        visit(indices[entry], payload, entry);
+      const uint32_t* starts = payload.starts(row) + tile;
+      std::for_each(payload.indices(row) + starts[0], payload.indices(row) + starts[1], visit);
     }
   };
   S sums[DGC_TILE], ranks = call.ranks;
   // From this density on, most cache lines hold an entry and a vector pass is faster.
   if (16 * row.k * (senders_end(call, row) - first_sender(row)) >= row.size) {
     std::fill_n(sums, least<int64_t>(DGC_TILE, row.size - first), S(0));
-    for (int64_t rank = first_sender(row); rank < senders_end(call, row); ++rank)
-      add_entries(Payload(call, rank, row.shard), row, tile, sums);
+    add_entries(call, row, tile, sums);
     return descend_everywhere(tensor, sums, ranks, rate, tile);
   }
-  for_entries([&](int i, Payload, int64_t) {
+  for_indices([&](int i) {
     sums[i] = 0;
     __builtin_prefetch(tensor.weights + first + i, 1);
     if constexpr (has_master<T>) __builtin_prefetch(tensor.master + first + i, 1);
   });
-  for_entries(
-      [&](int i, Payload payload, int64_t entry) { sums[i] += payload.value<S>(row, entry); });
-  for_entries([&](int i, Payload, int64_t) {
+  add_entries(call, row, tile, sums);
+  for_indices([&](int i) {
     tensor.set_weight(first + i, descend(tensor.weight(first + i), sums[i], ranks, rate));
     sums[i] = 0;  // another rank may have chosen the same index
   });
