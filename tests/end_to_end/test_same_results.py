@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from hvd_dgc.layout import WORD
 from hvd_dgc.native.abi import HEADER_BYTES
 from tests.end_to_end.launch import horovodrun
 
@@ -38,7 +39,8 @@ def two_levels(tmp_path_factory):
 
 
 def test_tensorflow_equals_torch(one_level, tmp_path):
-    assert_match(results_of("tensorflow", tmp_path, two_hosts=False), one_level, one_level)
+    expected = one_level | {"split bytes": one_level["split bytes"] - WORD}  # less torch's greeting
+    assert_match(results_of("tensorflow", tmp_path, two_hosts=False), expected, expected)
 
 
 def test_tensorflow_equals_torch_on_two_levels(two_levels, tmp_path):
