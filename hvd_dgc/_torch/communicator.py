@@ -32,8 +32,12 @@ class TorchCommunicator(ABC):
         self.bytes_sent += array.nbytes
         if array.is_cpu and array.nbytes >= LONG_BYTES:
             return self._allgather_by_broadcasts(array, name)
-        self._gathered.pop(name, None)
+        self.release(name)
         return self._allgather(array, name)
+
+    def release(self, name: str) -> None:
+        """Frees what long allgathers of that name keep between calls."""
+        self._gathered.pop(name, None)
 
     def alltoall(self, array: Tensor, name: str) -> Pending:
         self.bytes_sent += array.nbytes

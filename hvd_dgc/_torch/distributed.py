@@ -24,6 +24,9 @@ from hvd_dgc.exchange import Communicator, Seat, TwoLevel, seat_in
 from hvd_dgc.options import Options
 from hvd_dgc.roles import OnlyWorkers
 
+# Horovod caches one collective for each name, and a greeting has the channel's plain one.
+AFTER_GREETING = ".step"
+
 
 class Compressing(OnlyWorkers, FusedOptimizer):
     """Trains with Deep Gradient Compression, by the settings in its parameter groups."""
@@ -167,9 +170,12 @@ class Compressing(OnlyWorkers, FusedOptimizer):
             clip_norm=engine.clip_norm,
             audit=audit,
         )
+        suffix = AFTER_GREETING
+        if self._communicator.is_ordered or not self._window.has_greeted:
+            self._communicator.release(engine.channel + suffix)
+            suffix = ""
         try:
-            # Horovod caches one collective for each name, and a greeting has the plain one.
-            engine.step(kernels.plan, kernels, self._workers, ".step" * self._window.has_greeted)
+            engine.step(kernels.plan, kernels, self._workers, suffix)
             if audit:
                 kernels.raise_device_fault()
         except MalformedPayloadError:

@@ -329,3 +329,20 @@ def test_64_workers_receive_what_the_plan_says():
         return [weight.detach() for weight in weights]
 
     assert_replicas_agree(on_ranks(64, run))
+
+
+@pytest.mark.parametrize("exclude", [[], ["2.weight"]], ids=["one allgather", "greeted"])
+def test_buffer_for_long_payloads_lasts_as_long_as_its_stage(exclude, monkeypatch):
+    def run(communicator):
+        model = perceptron()
+        dgc = DGC([0.6, 0.99], rampup_step=8, exclude=exclude, **SMALL)
+        optimizer = wrap(model, dgc, communicator)
+        held = []
+        for step in range(5):
+            train(model, optimizer, communicator.rank, [step])
+            held.append(list(communicator._gathered.values()))
+        assert list(map(len, held)) == [1, 1, 1, 1, 0]
+        assert held[1][0] is held[2][0] is held[3][0]  # the first step's may have another name
+
+    monkeypatch.setattr("hvd_dgc._torch.communicator.LONG_BYTES", 600)
+    on_ranks(3, run)

@@ -18,7 +18,7 @@ struct RowSpace {
   uint32_t* chosen;  // the selected indices
   void* peaks;
   uint32_t* groups;     // those with the highest peaks
-  uint32_t* finalists;  // the indices in those groups that may be among the k largest
+  uint32_t* finalists;  // the indices that may be among the k largest
   void* values;         // of the finalists, and later of the chosen on the way to being rounded
   int64_t guess;        // a key a little below the cut, if all goes as in the last step
   double trust;
